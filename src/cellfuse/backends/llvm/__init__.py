@@ -1,0 +1,1 @@
+"""The CPU back end: a schedule becomes LLVM IR, then machine code on the threads of torch."""

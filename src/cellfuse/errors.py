@@ -1,0 +1,21 @@
+"""What cellfuse raises or warns when a step cannot be compiled."""
+
+
+class UnsupportedStep(RuntimeError):
+    """A step cannot be compiled, and the call asked for `strict=True`."""
+
+
+class FallbackWarning(UserWarning):
+    """A step cannot be compiled, so it runs as the plain Python loop: right, but slow."""
+
+
+class Refusal(Exception):
+    """Why a step cannot be compiled. Internal: users meet it as one of the two classes above."""
+
+    def __init__(self, problem: str, remedy: str = "", where: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.remedy, self.where = problem, remedy, where
+
+    def __str__(self) -> str:
+        place = f" ({self.where})" if self.where else ""
+        return f"{self.problem}{place}. {self.remedy}".rstrip()

@@ -1,0 +1,1 @@
+"""Modules that replace those of `torch.nn`."""

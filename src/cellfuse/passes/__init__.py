@@ -1,0 +1,1 @@
+"""Rewrites of the graph: splitting, differentiating, and choosing what to save."""

@@ -1,0 +1,1 @@
+"""Schedules as plain data: phases and barriers for any emitter, and the CPU cost model."""

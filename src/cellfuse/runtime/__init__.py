@@ -1,0 +1,1 @@
+"""Running a call: checks, the pipeline, the chunk driver, autograd and buffers."""

@@ -1,0 +1,42 @@
+"""The settings that `scan` and the modules share, and what happens when a step is refused."""
+
+import os
+import sys
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from cellfuse.errors import FallbackWarning, Refusal, UnsupportedStep
+
+ALGORITHMS = ("auto", "small_h", "persistent", "standard")
+BACKENDS = ("auto", "llvm", "triton", "torch")
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+class Options(NamedTuple):
+    recompute: bool | str = False
+    algorithm: str = "auto"
+    backend: str = "auto"
+    strict: bool = False
+
+    def checked(self) -> "Options":
+        if not isinstance(self.recompute, bool) and self.recompute != "sqrt":
+            raise ValueError(f"recompute must be False, True or 'sqrt', not {self.recompute!r}")
+        if self.algorithm not in ALGORITHMS:
+            raise ValueError(f"algorithm must be one of {ALGORITHMS}, not {self.algorithm!r}")
+        if self.backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {BACKENDS}, not {self.backend!r}")
+        if self.backend == "triton":
+            raise NotImplementedError("this release has no Triton back end; use backend='auto'")
+        return self
+
+    def fall_back(self, refusal: Refusal) -> None:
+        """Raise if the caller insisted on a kernel; else warn that the plain loop is about to run."""
+        if self.strict or self.algorithm != "auto":
+            raise UnsupportedStep(f"cellfuse cannot compile this step: {refusal}") from None
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame, level = frame.f_back, level + 1
+        message = f"cellfuse runs this step as a plain loop: {refusal} To accept that, pass backend='torch'."
+        warnings.warn(message, FallbackWarning, stacklevel=level)
