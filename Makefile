@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv, so each works on a fresh clone.
+#
+#   make demo [TEXT=book.txt]            train a character language model
+#   make test [ARGS="-k lstm"]           run the tests
+#   make lint                            check style, types and the order of imports between packages
+#   make bench [ARGS="--suite cells"]    time cellfuse beside its peers
+
+PYTHON ?= python3
+BIN := .venv/bin
+# Development is pinned to one torch. It is named in every install so that pip never picks another.
+INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0
+# ONNX Runtime, which the tests and benchmarks compare with, would otherwise report its use.
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	$(BIN)/python examples/char_lm.py $(if $(TEXT),"$$TEXT") $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cellfuse needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ .venv/installed
+
+# OpenVINO depends on numpy, which is here already, and on a telemetry client, which --no-deps leaves out.
+.venv/installed-bench: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[bench]"
+	$(INSTALL) --no-deps openvino
+	@touch $@ .venv/installed
