@@ -1,0 +1,1 @@
+"""cellfuse beside its peers. Run `python -m benchmarks --help` from the repository's root."""

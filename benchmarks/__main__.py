@@ -1,0 +1,142 @@
+"""Time cellfuse beside its peers, after checking that all of them compute the same thing.
+
+Training is forward and backward from a given output gradient, to the input and every parameter.
+Progress goes to standard error, the tables to standard output. A mismatch ends with status 1.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from benchmarks import machine, report
+from benchmarks.cells import CellProblem
+from benchmarks.contest import Mismatch, check, take_turns
+from benchmarks.stock import StockProblem
+from benchmarks.workloads import Workload
+
+SUITES = {"stock": StockProblem, "cells": CellProblem}
+MODES = ("training", "inference")
+# Each peer, and the packages that it needs.
+PEERS = {
+    "torch": ["torch"],
+    "onnxruntime": ["onnx", "onnxruntime"],
+    "openvino": ["onnx", "openvino"],
+    "torch.compile": ["torch"],
+    "jax": ["jax"],
+}
+QUICK_SECONDS = 0.3
+
+
+class Section(NamedTuple):
+    """What one table covers."""
+
+    suite: str
+    mode: str
+    workloads: list[Workload]
+    peers: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.suite}, {self.mode}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.threads < 1 or not options.seconds > 0:
+        parser.error("--threads and --seconds must be above 0")
+    try:
+        sections = _choose(options)
+    except ValueError as error:
+        parser.error(str(error))
+    packages = sorted({"torch"}.union(*(PEERS[peer] for section in sections for peer in section.peers)))
+    if missing := [package for package in packages if not find_spec(package)]:
+        parser.error(f"not installed: {', '.join(missing)}. Use `make bench`, or name fewer --peers")
+
+    torch.set_num_threads(options.threads)
+    peak = machine.fma_peak(options.threads)
+    results, failures = [], []
+    for section in sections:
+        rows = []
+        for workload in section.workloads:
+            try:
+                rows.append(measure(section, workload, options.seconds))
+                outcome = ", ".join(f"{name} {1e3 * time:.2f} ms" for name, time in rows[-1].seconds.items())
+            except Mismatch as mismatch:
+                outcome = f"MISMATCH in {mismatch}"
+                failures.append(f"{section}, {workload.name}: {outcome}")
+            print(f"{section}, {workload.name}: {outcome}", file=sys.stderr)
+        results.append(rows)
+    peak = max(peak, machine.fma_peak(options.threads))
+
+    versions = ", ".join(f"{package} {version(package)}" for package in ["cellfuse", *packages])
+    print(
+        f"\n{machine.processor()}, threads={options.threads}, FMA peak {peak / 1e9:.0f} GFLOP/s; {versions}."
+    )
+    for section, rows in zip(sections, results):
+        print(f"\n{'### ' if options.markdown else ''}{str(section).capitalize()}\n")
+        print(report.results_table(rows, section.peers, peak, options.markdown))
+    print(f"\n{report.LEGEND}\n")
+    summaries = [f"{section}: {report.summary(rows)}" for section, rows in zip(sections, results)]
+    print("\n".join(f"- {line}" for line in summaries + failures))
+    return 1 if failures else 0
+
+
+def measure(section: Section, workload: Workload, seconds: float) -> report.Row:
+    problem = SUITES[section.suite](workload, training=section.mode == "training")
+    built = {name: problem.contender(name) for name in ["cellfuse", *section.peers]}
+    contenders = {name: contender for name, contender in built.items() if contender}
+    expected = problem.contender("torch").results()
+    for name, contender in contenders.items():
+        if name != "torch":
+            check(name, contender.results(), expected, problem.tolerance)
+    return report.Row(workload, problem.flops(), take_turns(contenders, seconds))
+
+
+def _choose(options: argparse.Namespace) -> list[Section]:
+    """The tables that the options ask for. Rows that are named are looked for in every suite."""
+    suites = options.suite or (list(SUITES) if options.rows else ["stock"])
+    names = [workload.name for suite in suites for workload in SUITES[suite].WORKLOADS]
+    for pattern in options.rows:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"no row matches {pattern!r}; the rows are {', '.join(names)}")
+    chosen = {name for name in names for pattern in options.rows or ["*"] if fnmatchcase(name, pattern)}
+    sections = []
+    for suite, mode in product(suites, options.mode):
+        workloads = [workload for workload in SUITES[suite].WORKLOADS if workload.name in chosen]
+        peers = [peer for peer in SUITES[suite].PEERS[mode] if peer in options.peers]
+        if workloads and peers:
+            sections.append(Section(suite, mode, workloads, peers))
+    if not sections:
+        raise ValueError("none of those peers takes part in those rows and modes")
+    return sections
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", help="names or patterns, as in: elman 'caffe2-*' (default: the whole suite)")
+    add("--suite", nargs="+", choices=SUITES, help="default: stock")
+    add("--mode", nargs="+", choices=MODES, default=MODES, help="default: both")
+    add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all; torch is eager torch")
+    add("--seconds", type=float, default=3.0, help="time for each row, all contenders together (default: 3)")
+    add(
+        "--quick",
+        dest="seconds",
+        action="store_const",
+        const=QUICK_SECONDS,
+        help=f"--seconds {QUICK_SECONDS}",
+    )
+    add("--threads", type=int, default=torch.get_num_threads(), help="for everyone (default: %(default)s)")
+    add("--markdown", action="store_true", help="print the tables as Markdown")
+    return parser
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

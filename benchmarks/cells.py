@@ -1,0 +1,96 @@
+"""The cells suite: library cells through `scan`, against an eager loop, torch.compile and jax.lax.scan.
+
+cellfuse is given each cell as it stands. The peers run the rewritten forms in `hoisted`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import cellfuse
+import cellfuse.cells
+from benchmarks import hoisted
+from benchmarks.contest import TOLERANCE, Contender
+from benchmarks.workloads import CELLS, Workload
+
+OPS = SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("addmm", "chunk", "concatenate", "permute", "where", "zeros")},
+    **{name: getattr(torch, name) for name in ("exp", "maximum", "relu", "sigmoid", "softmax", "tanh")},
+    **{name: getattr(F, name) for name in ("layer_norm", "linear", "logsigmoid")},
+)
+
+
+class CellProblem:
+    """The weights and data of one row, and each library's way to run them."""
+
+    WORKLOADS = CELLS
+    PEERS: ClassVar = dict.fromkeys(("training", "inference"), ("torch", "torch.compile", "jax"))
+
+    def __init__(self, workload: Workload, training: bool) -> None:
+        torch.manual_seed(0)
+        self.workload = w = workload
+        self.training = training
+        # Rounding can put one unit on the other side of ReLU's kink, which moves gradients by about 1e-3.
+        self.tolerance = 1e-2 if training and w.cell == "LiGRU" else TOLERANCE
+        options = {name: size for name in ("heads", "memory_size") if (size := getattr(w, name))}
+        self.cell = getattr(cellfuse.cells, w.cell)(w.I, w.H, **options).train(training)
+        self.x = torch.randn(w.T, w.B, w.I, requires_grad=training)
+        self.row_inputs = {}
+        if w.memory_length:
+            self.row_inputs["memory"] = torch.randn(
+                w.B, w.memory_length, w.memory_size, requires_grad=training
+            )
+        self.leaves = {"x": self.x, **self.row_inputs, **dict(self.cell.named_parameters())}
+        self.output_gradient = torch.randn(w.T, w.B, self.cell.output_size) if training else None
+
+    def flops(self) -> int:
+        """Operations in the matrix products. Backward has two products for each one of forward's."""
+        w = self.workload
+        sizes = {name: weight.numel() for name, weight in self.cell.named_parameters() if weight.dim() == 2}
+        once = w.memory_length * sizes.pop("key.weight", 0)
+        attending = w.memory_length * (sizes.pop("score.weight", 0) + w.memory_size)
+        return 2 * w.B * (once + w.T * (attending + sum(sizes.values()))) * (3 if self.training else 1)
+
+    def contender(self, name: str) -> Contender:
+        if name == "cellfuse":
+            return self._torch_contender(self._scan)
+        kind = getattr(hoisted, self.workload.cell)
+        if name == "jax":
+            from benchmarks.jax_peer import jax_peer
+
+            return jax_peer(kind, self.leaves, self.output_gradient)
+        cell = kind(OPS)
+        if name == "torch":
+            return self._torch_contender(partial(self._loop, cell, cell.step))
+        torch.compiler.reset()  # Earlier rows would count towards its limit on recompiling.
+        step = torch.compile(cell.step, fullgraph=True, dynamic=False)
+        return self._torch_contender(partial(self._loop, cell, step))
+
+    def _scan(self) -> Tensor:
+        state = self.cell.initial_state(self.workload.B, **self.row_inputs)
+        step = partial(self.cell, **self.row_inputs) if self.row_inputs else self.cell
+        return cellfuse.scan(step, self.x, state, strict=True)[0]
+
+    def _loop(self, cell: hoisted.Hoisted, step: Callable) -> Tensor:
+        inputs, constants, state = cell.before(self.leaves)
+        ys = []
+        for a in inputs.unbind():
+            y, state = step(constants, a, state)
+            ys.append(y)
+        return cell.after(torch.stack(ys))
+
+    def _torch_contender(self, forward: Callable[[], Tensor]) -> Contender:
+        if not self.training:
+            return Contender(torch.inference_mode()(lambda: {"y": forward()}))
+
+        def train() -> dict[str, Tensor]:
+            y = forward()
+            gradients = torch.autograd.grad(y, list(self.leaves.values()), self.output_gradient)
+            return {"y": y.detach()} | {f"gradient of {name}": g for name, g in zip(self.leaves, gradients)}
+
+        return Contender(train)

@@ -1,0 +1,84 @@
+"""One row of a benchmark: check that the contenders agree, then time them in turns."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+TOLERANCE = 1e-4  # float32 rounding stays well below this; bfloat16 would not
+ROUNDS = 5
+MIN_ROUNDS = 2
+
+
+class Mismatch(Exception):
+    """A contender computed something else than the reference did."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`call` is what is timed. `read` names the arrays in its result, in the reference's layout."""
+
+    call: Callable[[], Any]
+    read: Callable[[Any], Mapping[str, Any]] = dict
+
+    def results(self) -> dict[str, np.ndarray]:
+        arrays = self.read(self.call())
+        return {name: np.array(np.from_dlpack(array), dtype=np.float64) for name, array in arrays.items()}
+
+
+def check(name: str, got: dict[str, np.ndarray], expected: dict[str, np.ndarray], tolerance: float) -> None:
+    """Raise unless the norm of every array's error is within `tolerance` of the array's own."""
+    if got.keys() != expected.keys():
+        raise Mismatch(f"{name} returns {sorted(got)}, not {sorted(expected)}")
+    for key, want in expected.items():
+        if got[key].shape != want.shape:
+            raise Mismatch(f"{name}: {key} has shape {got[key].shape}, not {want.shape}")
+        error, size = _norm(got[key] - want), _norm(want)
+        if not error <= tolerance * size:  # NaN fails too
+            raise Mismatch(f"{name}: {key} has norm {size:.3g} and an error of norm {error:.3g}")
+
+
+def _norm(array: np.ndarray) -> float:
+    return float(np.sqrt(np.square(array).sum()))  # np.linalg.norm would wake one more pool of threads
+
+
+def take_turns(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
+    """The median seconds per call of each contender, measured in about `seconds` altogether.
+
+    A turn starts once the previous contender's threads are asleep, with an untimed call that wakes this
+    contender's own and fills the caches. So each runs as it would with the machine to itself.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    turn, deadline = seconds / ROUNDS / len(contenders), time.perf_counter() + seconds
+    gc.collect()
+    for finished in range(ROUNDS):
+        if finished >= MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, contender in contenders.items():
+            settle()
+            contender.call()
+            times[name] += _time_calls(contender.call, turn)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def _time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
+    samples: list[float] = []
+    end = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def settle(interval: float = 0.01, limit: float = 1.0) -> None:
+    """Sleep until this process is idle. Thread pools spin after a call, waiting for the next one."""
+    for _ in range(round(limit / interval)):
+        before = time.process_time()
+        time.sleep(interval)
+        if time.process_time() - before < interval / 10:
+            return

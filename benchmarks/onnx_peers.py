@@ -1,0 +1,58 @@
+"""ONNX Runtime and OpenVINO as contenders: float32, torch's thread count, weights prepared ahead.
+
+Each is imported only when it is chosen, so that the rest runs without them.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from benchmarks.contest import Contender
+
+
+def onnxruntime_peer(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Contender:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
+    import onnxruntime
+
+    model, feed = _model_and_feed(module, x, lengths)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return Contender(partial(session.run, None, feed), partial(_as_torch_gives, module, lengths))
+
+
+def openvino_peer(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Contender:
+    import openvino
+
+    model, feed = _model_and_feed(module, x, lengths)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the processor has that.
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    call = partial(request.infer, feed, share_inputs=True, share_outputs=True)
+    return Contender(call, lambda outputs: _as_torch_gives(module, lengths, outputs.to_tuple()))
+
+
+def _model_and_feed(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> tuple[bytes, dict]:
+    from benchmarks.onnx_model import to_onnx
+
+    feed = {"x": x.numpy()} if lengths is None else {"x": x.numpy(), "lengths": lengths.int().numpy()}
+    return to_onnx(module, x.shape[0], x.shape[1], ragged=lengths is not None), feed
+
+
+def _as_torch_gives(module: nn.RNNBase, lengths: Tensor | None, outputs: Sequence[np.ndarray]) -> dict:
+    y, *states = map(torch.tensor, outputs)
+    y = y.transpose(1, 2).flatten(2)
+    if lengths is not None:
+        y = pack_padded_sequence(y, lengths, enforce_sorted=False).data
+    if module.mode == "LSTM":
+        return {"y": y, "h_n": torch.cat(states[0::2]), "c_n": torch.cat(states[1::2])}
+    return {"y": y, "h_n": torch.cat(states)}

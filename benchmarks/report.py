@@ -1,0 +1,62 @@
+"""Tables of results, for the terminal or as Markdown."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks.workloads import Workload
+
+LEGEND = (
+    "Times are medians in ms, in float32; a dash is a peer that cannot run the row. speed-up: the best "
+    "peer's time over ours. ceiling: the speed-up if the matrix products ran at the FMA peak and the rest "
+    "were free. of peak: our rate in those products, as a share of the peak."
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: Workload
+    flops: int
+    seconds: dict[str, float]  # by contender; a peer that cannot run the row is left out
+
+    @property
+    def speed_up(self) -> float | None:
+        peers = [seconds for name, seconds in self.seconds.items() if name != "cellfuse"]
+        return min(peers) / self.seconds["cellfuse"] if peers else None
+
+
+def results_table(rows: Sequence[Row], peers: Sequence[str], peak: float, markdown: bool) -> str:
+    names = ["cellfuse", *peers]
+    lines = []
+    for row in rows:
+        times = [f"{1e3 * row.seconds[name]:.2f}" if name in row.seconds else "-" for name in names]
+        share = row.flops / row.seconds["cellfuse"] / peak
+        ratios = [f"{row.speed_up:.2f}x", f"{row.speed_up / share:.1f}x"] if row.speed_up else ["-", "-"]
+        lines.append([row.workload.name, row.workload.describe(), *times, *ratios, f"{share:.0%}"])
+    header = ["workload", "shape", *names, "speed-up", "ceiling", "of peak"]
+    return table(header, lines, markdown, text_columns=2)
+
+
+def summary(rows: Sequence[Row]) -> str:
+    ratios = {row.workload.name: row.speed_up for row in rows if row.speed_up}
+    if not ratios:
+        return "no row has a peer"
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+    return f"geometric mean {mean:.2f}x over {len(ratios)} rows; worst {ratios[worst]:.2f}x ({worst})"
+
+
+def table(header: list[str], lines: list[list[str]], markdown: bool, text_columns: int = 1) -> str:
+    """The first `text_columns` are set to the left, and the figures after them to the right."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *lines)]
+    rule = [
+        "-" * (width - 1) + (":" if markdown and n >= text_columns else "-") for n, width in enumerate(widths)
+    ]
+
+    def render(line: list[str]) -> str:
+        cells = [
+            text.ljust(widths[n]) if n < text_columns else text.rjust(widths[n])
+            for n, text in enumerate(line)
+        ]
+        return f"| {' | '.join(cells)} |" if markdown else "  ".join(cells)
+
+    return "\n".join(map(render, [header, rule, *lines]))
