@@ -1,0 +1,34 @@
+"""The examples run from the command line, and learn even when cut short."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, steps):
+        monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", capsys.readouterr().out)
+
+    return run
+
+
+def last_percentage(output):
+    return int(re.findall(r"(\d+)%", output)[-1])
+
+
+def test_attention_learns_and_plots_its_alignment(run):
+    output = run("attention.py", 150)
+    assert len(re.findall(r"^[a-z] [·░▒▓█]{24}$", output, re.MULTILINE)) == 12
+    assert last_percentage(output) > 5  # guessing gets no string right
+
+
+def test_policy_remembers_the_cue(run):
+    assert last_percentage(run("policy.py", 60)) > 80
