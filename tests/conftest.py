@@ -1,0 +1,26 @@
+"""Set-up shared by every test: a private kernel cache, a fixed seed and an unchanged thread count."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("oracle")
+
+
+def pytest_configure(config):
+    """Keep the run's kernels out of the user's cache, unless a folder was chosen."""
+    if "CELLFUSE_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="cellfuse-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["CELLFUSE_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def isolate_torch():
+    """Make each test's data, and its threads, independent of the tests that ran before it."""
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
