@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from cellfuse.errors import FallbackWarning, Refusal, UnsupportedStep
+from cellfuse.runtime import observer
 
 ALGORITHMS = ("auto", "small_h", "persistent", "standard")
 BACKENDS = ("auto", "llvm", "triton", "torch")
@@ -31,9 +32,16 @@ class Options(NamedTuple):
             raise NotImplementedError("this release has no Triton back end; use backend='auto'")
         return self
 
+    @property
+    def insists(self) -> bool:
+        """Whether only a kernel will do."""
+        return self.strict or self.algorithm != "auto"
+
     def fall_back(self, refusal: Refusal) -> None:
         """Raise if the caller insisted on a kernel; else warn that the plain loop is about to run."""
-        if self.strict or self.algorithm != "auto":
+        if observer.report(refusal):
+            return
+        if self.insists:
             raise UnsupportedStep(f"cellfuse cannot compile this step: {refusal}") from None
         frame, level = sys._getframe(), 1
         while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):

@@ -1,31 +1,118 @@
-"""`scan`: the public entry."""
+"""`scan`: run a step over a sequence, fused if it can be, as the plain loop if not."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from cellfuse import tree
-from cellfuse.runtime.call import parse
+from cellfuse.backends.llvm import target
+from cellfuse.capture.private import is_plain, is_transforming
+from cellfuse.capture.record import is_recording
+from cellfuse.errors import Refusal
+from cellfuse.runtime import observer
+from cellfuse.runtime.call import Call, parse
+from cellfuse.runtime.fused import loop_of, run_fused
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.plain import PlainLoop
+from cellfuse.runtime.survey import Survey
+
+Results = tuple[list[Tensor], tree.Structure, list[Tensor]]
 
 
 def scan(
-    step: Any,
+    step: Callable[..., Any],
     xs: Any,
     init: Any,
     *,
-    lengths: Any = None,
-    reset: Any = None,
+    lengths: Tensor | Sequence[int] | None = None,
+    reset: Tensor | None = None,
     reset_to: Any = None,
     reverse: bool = False,
     batch_first: bool = False,
-    recompute: bool | str = False,
+    recompute: bool | Literal["sqrt"] = False,
     algorithm: str = "auto",
     backend: str = "auto",
     strict: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `y, state = step(xs[t], state)` over a sequence."""
-    Options(recompute, algorithm, backend, strict).checked()
-    call = parse(step, xs, init, lengths, reset, reset_to, reverse, batch_first)
-    ys, structure, state = PlainLoop(call).finish()
-    ys = [y.transpose(0, 1) for y in ys] if batch_first else ys
+    """Run `for t in range(T): y, state = step(xs[t], state)` as one kernel; return `(ys, final_state)`.
+
+    Args:
+        step: Returns `(y, state)`, or only the state, whose first tensor is then `y`. It may close
+            over anything, but must do the same thing at every step.
+        xs: A tensor `[T, B, ...]`, or tuples, lists and dicts of them.
+        init: The first state: a tensor `[B, ...]`, or tuples, lists and dicts of them.
+        lengths: `[B]` integers. Past a row's length its outputs are zero and its state stands still.
+        reset: `[T, B]` booleans, true where an episode starts. Between steps t - 1 and t, in either
+            direction, the state of such a row becomes `reset_to`.
+        reset_to: Built like `init`; zeros by default.
+        reverse: Start at each row's last step.
+        batch_first: `xs`, `reset` and `ys` are `[B, T, ...]`.
+        recompute: `True` saves only states for backward, and `"sqrt"` only every √T-th.
+        algorithm: `"auto"`, `"small_h"`, `"persistent"` or `"standard"`.
+        backend: `"auto"`, `"llvm"`, or `"torch"` for the plain loop.
+        strict: Raise `UnsupportedStep` rather than warn and run the plain loop.
+    """
+    options = Options(recompute, algorithm, backend, strict).checked()
+    run = torch.compiler.disable(_scan) if torch.compiler.is_dynamo_compiling() else _scan
+    return run(options, step, xs, init, lengths, reset, reset_to, reverse, batch_first)
+
+
+def _scan(options: Options, *arguments: Any) -> tuple[Any, Any]:
+    call, batch_first = parse(*arguments), arguments[-1]
+    ys, structure, state = _run(call, options)
+    if batch_first:
+        ys = [y.transpose(0, 1) for y in ys]
     return tree.unflatten(structure, ys), tree.unflatten(call.state_structure, state)
+
+
+def needs_torch_ops(options: Options) -> bool:
+    """Whether the plain loop is what the caller, or something that watches the caller, asks for."""
+    return options.backend == "torch" or is_recording() or is_transforming()
+
+
+def check_support(tensors: Sequence[Tensor]) -> None:
+    """Raise `Refusal` for what no kernel takes, whatever the step."""
+    for tensor in tensors:
+        if not is_plain(tensor):
+            kind = type(tensor).__name__ if tensor.is_cpu else f"tensor on {tensor.device}"
+            raise Refusal(f"there is no back end for a {tensor.layout} {kind}")
+    if torch.is_autocast_enabled("cpu"):
+        raise Refusal("autocast is on", "Turn it off around this call.")
+    if not target.is_supported():
+        raise Refusal("there is no back end for this kind of processor")
+
+
+def _run(call: Call, options: Options) -> Results:
+    plain = PlainLoop(call)
+    survey = Survey(plain)
+    if not plain.remaining:
+        return _without_steps(call, survey)
+    if needs_torch_ops(options) or not call.rows or call.xs[0].is_meta:
+        return plain.finish()
+    try:
+        check_support([*call.xs, *call.init])
+        look = survey.run()
+        step, dtype = look.lowered.split.loop, look.lowered.captured.dtype
+        loop = loop_of(step, dtype, call.reset is not None, call.reverse, call.reset_to is not None)
+    except Refusal as refusal:
+        try:
+            options.fall_back(refusal)
+        except Exception:
+            survey.undo()
+            raise
+        observer.report(survey.undo)
+        return plain.finish()
+    ys, state = run_fused(call, look, loop, options)
+    return ys, plain.results[0].y_structure, state
+
+
+def _without_steps(call: Call, survey: Survey) -> Results:
+    """No row has a step. Only running one on zeros, and undoing it, can tell what y would look like."""
+    with torch.no_grad():
+        try:
+            result = survey.record(call, [x.new_zeros(x.shape[1:]) for x in call.xs], call.init)
+        finally:
+            survey.undo()
+    return [y.new_zeros(call.steps, *y.shape) for y in result.ys], result.y_structure, call.init

@@ -1,0 +1,105 @@
+"""What a kernel is called with: one array of 64-bit words.
+
+The words are the `Header`; then an address and two strides (step, row) for each tensor, in the order of
+`Signature.tensors`; then the first row of each team and the end of the last; then the barriers' counters.
+"""
+
+from typing import NamedTuple
+
+from cellfuse.ir.graph import Gradient, Next, Output, Target
+from cellfuse.ir.node import Node, Port, Role, walk
+from cellfuse.plan.buffers import LINE, Space, round_up
+from cellfuse.plan.kernel import Blueprint
+
+TENSOR_WORDS = 3
+COUNTER_WORDS = 16  # two cache lines, as processors fetch them in pairs
+STEP_WORDS = 4  # a worker's notes on each step of a block
+
+
+class Header(NamedTuple):
+    threads: int
+    teams: int
+    group_rows: int
+    block_steps: int
+    steps: int
+    rows: int
+    reverse: int
+    is_packed: int  # token tensors are [tokens, ...] in the order of `starts`, rather than [T, B, ...]
+    team_stride: int
+    worker_stride: int
+    begin: int  # the steps to take, counted in the order of the forward pass; `begin` starts a block
+    end: int
+    is_first: int  # pack the weights, set up the state, clear the sums
+    is_last: int  # write the gradients of shared inputs
+    seed: int
+    starts: int  # [T + 1], the number of tokens before each step; null if all rows have every step
+    order: int  # [B], the rows from longest to shortest; null if they are in that order
+    weights: int
+    team_space: int
+    worker_space: int
+    tape: int
+    checkpoints: int
+
+
+FIELDS = {name: i for i, name in enumerate(Header._fields)}
+Key = tuple[str, int]  # a kind of tensor, and its number
+
+
+def key_of(item: Node | Target) -> Key:
+    if isinstance(item, Output):
+        return "output", item.number
+    if isinstance(item, Gradient):
+        return "gradient", item.of.attr.number
+    if isinstance(item, Next):
+        return "final", item.of.attr.number
+    assert isinstance(item, Node)
+    kind = {Role.OUTPUT_GRAD: "output_grad", Role.STATE: "init", Role.STATE_GRAD: "init"}.get(
+        item.attr.role, "input"
+    )
+    return kind, item.attr.number
+
+
+def carried(blueprint: Blueprint) -> list[Node]:
+    """The recurrence that the caller sees: states, or in backward their gradients."""
+    role = Role.STATE_GRAD if blueprint.is_backward else Role.STATE
+    return [node for stage in blueprint.schedule.stages for node in stage.carries if node.role is role]
+
+
+class Signature(NamedTuple):
+    """All that the caller of a kernel needs to know of it. Sizes count elements."""
+
+    tensors: tuple[Key, ...]
+    weight_size: int
+    row_size: int  # team space for each row of a group
+    token_size: int  # and for each token of a block
+    accumulator_size: int
+    worker_size: int
+
+    @staticmethod
+    def of(blueprint: Blueprint) -> "Signature":
+        program, records = blueprint.program, blueprint.buffers.records
+        external = (Role.TOKEN, Role.ROW, Role.SHARED, Role.OUTPUT_GRAD)
+        items: list[Node | Target] = [node for node in walk(program.roots) if node.role in external]
+        items += [store.target for store in program.stores if not isinstance(store.target, (Port, Next))]
+        items += [Gradient(outer.weights) for outer in program.outers]
+        items += [item for node in carried(blueprint) for item in (node, Next(node))]
+        largest = max((node.size for stage in blueprint.schedule.stages for node in stage.carries), default=0)
+        return Signature(
+            tuple(dict.fromkeys(map(key_of, items))),
+            blueprint.tiling.size,
+            records[Space.STEP] + 2 * records[Space.CARRY],
+            records[Space.BLOCK],
+            blueprint.accumulator_size,
+            2 * records[Space.TOTAL] + records[Space.LOCAL] + round_up(largest, LINE),
+        )
+
+    def team_stride(self, group_rows: int, block_steps: int) -> int:
+        """With room at the end for a vector that runs past the last operand."""
+        return self.accumulator_size + group_rows * (self.row_size + block_steps * self.token_size) + 2 * LINE
+
+    def worker_stride(self, block_steps: int) -> int:
+        return self.worker_size + round_up(2 * STEP_WORDS * block_steps, 2 * LINE) + 2 * LINE
+
+    @property
+    def bounds_at(self) -> int:
+        return len(FIELDS) + TENSOR_WORDS * len(self.tensors)

@@ -1,0 +1,349 @@
+"""A thin layer over LLVM's text format: values with operators, and `with` blocks for control flow.
+
+It writes text directly, as building `llvmlite.ir` objects would take longer than compiling them.
+No fast-math flag is ever set, so one formula gives the same bits wherever it is emitted. Backward
+relies on that: its replay must take the side of every threshold that forward took.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Type(NamedTuple):
+    scalar: str
+    lanes: int = 0  # 0: not a vector
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    @property
+    def is_real(self) -> bool:
+        return self.scalar in ("float", "double")
+
+    @property
+    def bits(self) -> int:
+        return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
+
+    @property
+    def suffix(self) -> str:
+        """As in the names of intrinsics."""
+        return (f"v{self.lanes}" if self.lanes else "") + ("f" if self.is_real else "i") + str(self.bits)
+
+    def times(self, lanes: int) -> Type:
+        return Type(self.scalar, lanes)
+
+    def of(self, scalar: str) -> Type:
+        return Type(scalar, self.lanes)
+
+
+I1, I8, I32, I64, F32, F64, PTR, VOID = map(
+    Type, ("i1", "i8", "i32", "i64", "float", "double", "ptr", "void")
+)
+
+
+def _binary(
+    integer: str, real: str = "", flipped: bool = False, neutral: int | None = None
+) -> Callable[..., Any]:
+    def apply(self: Value, other: Value | float) -> Value:
+        if isinstance(other, int) and other == neutral and not self.type.is_real:
+            return self
+        a, b = self, self.fn.value(other, self.type)
+        a, b = (b, a) if flipped else (a, b)
+        op = real if self.type.is_real else integer
+        return self.fn.emit(f"{op} {a}, {b.name}", self.type.of("i1") if "cmp" in op else self.type)
+
+    return apply
+
+
+class Value:
+    def __init__(self, fn: Function, type: Type, name: str) -> None:
+        self.fn, self.type, self.name = fn, type, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    __add__ = __radd__ = _binary("add", "fadd", neutral=0)
+    __sub__, __rsub__ = _binary("sub", "fsub", neutral=0), _binary("sub", "fsub", True)
+    __mul__ = __rmul__ = _binary("mul", "fmul", neutral=1)
+    __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", True)
+    # Integer division and right shifts are unsigned.
+    __floordiv__, __rfloordiv__, __mod__ = (
+        _binary("udiv", neutral=1),
+        _binary("udiv", "", True),
+        _binary("urem"),
+    )
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("lshr")
+    __lt__, __le__ = _binary("icmp slt", "fcmp olt"), _binary("icmp sle", "fcmp ole")
+    __gt__, __ge__ = _binary("icmp sgt", "fcmp ogt"), _binary("icmp sge", "fcmp oge")
+    eq, ne = _binary("icmp eq", "fcmp oeq"), _binary("icmp ne", "fcmp une")
+
+    def __neg__(self) -> Value:
+        return self.fn.emit(f"fneg {self}", self.type) if self.type.is_real else 0 - self
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth in Python; use `Function.when` or `select`")
+
+    def select(self, chosen: Any, other: Any) -> Any:
+        like = chosen if isinstance(chosen, Value) else other if isinstance(other, Value) else None
+        type = I64 if like is None else like.type
+        result = self.fn.emit(
+            f"select {self}, {self.fn.value(chosen, type)}, {self.fn.value(other, type)}", type
+        )
+        return result.pointing_to(like.element) if isinstance(like, Pointer) else result
+
+    def at_most(self, bound: Value | float) -> Value:
+        """Keeps a NaN."""
+        return (self > bound).select(bound, self)
+
+    def at_least(self, bound: Value | float) -> Value:
+        return (self < bound).select(bound, self)
+
+    def cast(self, op: str, scalar: str) -> Value:
+        return self.fn.emit(f"{op} {self} to {self.type.of(scalar)}", self.type.of(scalar))
+
+    def intrinsic(self, name: str, *others: Value | float) -> Value:
+        operands = [self.fn.value(other, self.type) for other in others]
+        return self.fn.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *operands)
+
+    def fma(self, factor: Value | float, addend: Value | float) -> Value:
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def splat(self, lanes: int) -> Value:
+        return self.fn.undefined(self.type.times(1)).with_lane(0, self).shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        second = self.fn.undefined(self.type) if other is None else other
+        return self.fn.emit(
+            f"shufflevector {self}, {second}, {self.fn.vector(picks, I32)}", self.type.times(len(picks))
+        )
+
+    def lane(self, i: int | Value) -> Value:
+        return self.fn.emit(f"extractelement {self}, {self.fn.value(i)}", self.type.times(0))
+
+    def with_lane(self, i: int | Value, scalar: Value) -> Value:
+        return self.fn.emit(f"insertelement {self}, {scalar}, {self.fn.value(i)}", self.type)
+
+    def pointing_to(self, element: Type) -> Pointer:
+        return Pointer(self.fn, self.name, element)
+
+
+Int = Value | int
+
+
+class Pointer(Value):
+    def __init__(self, fn: Function, name: str, element: Type) -> None:
+        super().__init__(fn, PTR, name)
+        self.element = element
+
+    def __add__(self, offset: Int) -> Pointer:  # type: ignore[override]
+        if isinstance(offset, int) and offset == 0:
+            return self
+        return self.fn.emit(
+            f"getelementptr {self.element}, {self}, {self.fn.value(offset)}", PTR
+        ).pointing_to(self.element)
+
+    def __getitem__(self, offset: Int) -> Value:
+        return (self + offset).load()
+
+    def __setitem__(self, offset: Int, value: Value | float) -> None:
+        (self + offset).store(self.fn.value(value, self.element))
+
+    @property
+    def exists(self) -> Value:
+        return self.fn.emit(f"icmp ne {self}, null", I1)
+
+    def load(self, lanes: int = 0, count: int | None = None) -> Value:
+        """A scalar, or a vector of which only the first `count` lanes touch memory; the rest are zero."""
+        type, align = self.element.times(lanes), self.element.bits // 8
+        if count is None or count == lanes:
+            return self.fn.emit(f"load {type}, {self}, align {align}", type)
+        arguments = self, self.fn.value(align, I32), self.fn.first(count, lanes), self.fn.value(0, type)
+        return self.fn.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments)
+
+    def store(self, value: Value, count: int | None = None) -> None:
+        lanes, align = value.type.lanes, self.element.bits // 8
+        if count is None or count == lanes:
+            self.fn.do(f"store {value}, {self}, align {align}")
+        else:
+            arguments = value, self, self.fn.value(align, I32), self.fn.first(count, lanes)
+            self.fn.call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, *arguments)
+
+    def prefetch(self, locality: int = 3) -> None:
+        """Never faults, whatever the address."""
+        self.fn.call("llvm.prefetch.p0", VOID, self, *(self.fn.value(n, I32) for n in (0, locality, 1)))
+
+
+class Variable:
+    def __init__(self, initial: Value) -> None:
+        self._like, self._slot = initial, initial.fn.stack(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Any:
+        loaded = self._like.fn.emit(f"load {self._like.type}, {self._slot}", self._like.type)
+        return loaded.pointing_to(self._like.element) if isinstance(self._like, Pointer) else loaded
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        new.fn.do(f"store {new}, {self._slot}")
+
+
+class Module:
+    def __init__(self, has_fma: bool) -> None:
+        self.has_fma = has_fma
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+        self.tables: list[str] = []
+
+    @property
+    def imports(self) -> list[str]:
+        """The symbols that must exist before the code is loaded."""
+        own = {function.name for function in self.functions}
+        return [name for name in self.declarations if name not in own and not name.startswith("llvm.")]
+
+    def __str__(self) -> str:
+        own = {function.name for function in self.functions}
+        declared = [text for name, text in self.declarations.items() if name not in own]
+        return "\n".join([*self.tables, *declared, *map(str, self.functions), ""])
+
+
+class Function:
+    """A function that returns nothing. Its `arguments` are pointers to the given types, or i64."""
+
+    def __init__(self, module: Module, name: str, parameters: Sequence[Type | None]) -> None:
+        self.module, self.name = module, name
+        self.arguments: list[Any] = [
+            Value(self, I64, f"%a{i}") if element is None else Pointer(self, f"%a{i}", element)
+            for i, element in enumerate(parameters)
+        ]
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+        module.functions.append(self)
+
+    def __str__(self) -> str:
+        attributes = 'noinline nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
+        return "\n".join([head, *self._slots, *self._lines, "  ret void", "}"])
+
+    def _fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def do(self, text: str) -> None:
+        self._lines.append("  " + text)
+
+    def emit(self, text: str, type: Type) -> Value:
+        name = "%" + self._fresh()
+        self._lines.append(f"  {name} = {text}")
+        return Value(self, type, name)
+
+    def value(self, item: Value | float, type: Type = I64) -> Value:
+        """`item` itself, or a constant of `type`."""
+        if isinstance(item, Value):
+            return item
+        text = _literal(item, type)
+        return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text)
+
+    def vector(self, items: Sequence[float], scalar: Type) -> Value:
+        text = ", ".join(f"{scalar} {_literal(item, scalar)}" for item in items)
+        return Value(self, scalar.times(len(items)), f"<{text}>")
+
+    def first(self, count: int, lanes: int) -> Value:
+        return self.vector([i < count for i in range(lanes)], I1)
+
+    def undefined(self, type: Type) -> Value:
+        return Value(self, type, "poison")
+
+    def null(self, element: Type) -> Pointer:
+        return Pointer(self, "null", element)
+
+    def variable(self, initial: Value | int) -> Variable:
+        return Variable(self.value(initial))
+
+    def stack(self, element: Type, count: int = 1) -> Pointer:
+        name = "%" + self._fresh()
+        self._slots.append(f"  {name} = alloca {element}, i32 {count}")
+        return Pointer(self, name, element)
+
+    def table(self, rows: Sequence[Sequence[int]]) -> Callable[[Int], list[Value]]:
+        """Constant rows of integers, and a way to load one."""
+        name, width = f"@table{len(self.module.tables)}", len(rows[0])
+        items = ", ".join(f"i64 {item}" for row in rows for item in row)
+        self.module.tables.append(f"{name} = private constant [{len(rows) * width} x i64] [{items}]")
+        return lambda i: [(Pointer(self, name, I64) + i * width)[column] for column in range(width)]
+
+    def call(self, name: str, result: Type, *arguments: Int) -> Value:
+        values = [self.value(argument) for argument in arguments]
+        self.module.declarations[name] = f"declare {result} @{name}({', '.join(str(v.type) for v in values)})"
+        text = f"call {result} @{name}({', '.join(map(str, values))})"
+        if result != VOID:
+            return self.emit(text, result)
+        self.do(text)
+        return self.undefined(VOID)
+
+    def _label(self, name: str) -> None:
+        self._lines.append(f"{name}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, after = self._fresh(), self._fresh()
+        self.do(f"br {condition}, label %{then}, label %{after}")
+        self._label(then)
+        yield
+        self.do(f"br label %{after}")
+        self._label(after)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test = self._fresh()
+        self.do(f"br label %{test}")
+        self._label(test)
+        with self.when(condition()):
+            yield
+            self.do(f"br label %{test}")
+            self._label(self._fresh())
+
+    @contextmanager
+    def loop(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and 0 < stop - start <= step
+        ):
+            yield self.value(start)
+            return
+        counter = self.variable(start)
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = self.emit(f"add nsw {index}, {self.value(step).name}", I64)
+
+    def switch(self, key: Value, cases: Sequence[int]) -> Iterator[int]:
+        """Yields each case while its branch is being written."""
+        labels, after = [self._fresh() for _ in cases], self._fresh()
+        arms = " ".join(f"i64 {case}, label %{label}" for case, label in zip(cases, labels))
+        self.do(f"switch {key}, label %{after} [{arms}]")
+        for case, label in zip(cases, labels):
+            self._label(label)
+            yield case
+            self.do(f"br label %{after}")
+        self._label(after)
+
+
+def _literal(number: float, type: Type) -> str:
+    if not type.is_real:
+        half = 1 << (type.bits - 1)
+        return str((int(number) + half) % (2 * half) - half)
+    if type.scalar == "float":
+        with np.errstate(over="ignore"):
+            number = float(np.float32(number))
+    return "0x" + struct.pack(">d", number).hex().upper()

@@ -1,0 +1,310 @@
+"""From a trace to the graph of one row's step."""
+
+from typing import NamedTuple
+
+import torch
+
+from cellfuse.capture import trace as events
+from cellfuse.capture.context import Context, NoRule, View
+from cellfuse.capture.foreign import lower_foreign
+from cellfuse.capture.invariants import Feed, fill_of
+from cellfuse.capture.rows import Batch, Value, local
+from cellfuse.capture.rules import EXACT, RULES, VIEWS
+from cellfuse.capture.trace import Op, Slot, Trace, facts, slot, written
+from cellfuse.errors import Refusal
+from cellfuse.ir import build, views
+from cellfuse.ir.graph import Step
+from cellfuse.ir.node import Node, Role, Shape, walk
+
+MAX_OPS = 5000
+FLOATS = (torch.float32, torch.float64)
+_PLAIN_STATE = "Carry everything that changes in `state`."
+
+
+class Layout(NamedTuple):
+    """How the rows of an output make up the tensor that the step returned."""
+
+    shape: Shape
+    batch: Batch | None
+    dtype: torch.dtype
+
+
+class Captured(NamedTuple):
+    step: Step  # its inputs are the leaves of x, then one for each feed
+    feeds: tuple[Feed, ...]
+    recipes: dict[Slot, Op]
+    layouts: tuple[Layout, ...]
+    dtype: torch.dtype  # that the loop computes in
+    is_random: bool
+    varying: frozenset[Slot]
+
+
+def lower(trace: Trace) -> Captured:
+    """Raises `Refusal` if the step cannot be compiled."""
+    if len(trace.ops) > MAX_OPS:
+        raise Refusal(f"it runs {len(trace.ops)} operations; the limit is {MAX_OPS}")
+    refusals = []
+    for guess in range(3):
+        lowering = _Lowering(trace, guess)
+        try:
+            return lowering.run()
+        except Refusal as refusal:
+            refusals.append(refusal)
+            if not lowering.cx.has_guessed:
+                break
+    raise refusals[0]
+
+
+class _Lowering:
+    def __init__(self, trace: Trace, guess: int) -> None:
+        self.trace, self.cx = trace, Context(trace, guess)
+        self.batch = Batch(0) if trace.rows > 1 else None
+        is_wide = any(dtype is torch.float64 for _, dtype in trace.metas)
+        self.dtype = torch.float64 if is_wide else torch.float32
+        self.made_with_grad: set[Slot] = set()
+        self.unwritable: set[Slot] = set()  # memory with an alias that we don't follow
+        self.unavailable: set[Slot] = set()
+        self.cotangents: list[Node] = []
+        self.is_random = False
+
+    def run(self) -> Captured:
+        trace, cx = self.trace, self.cx
+        ports = [self._port(i, Role.TOKEN, i) for i in range(trace.inputs)]
+        state = [self._port(trace.inputs + i, Role.STATE, i) for i in range(trace.states)]
+        for op, (file, line) in zip(trace.ops, trace.places):
+            cx.op, where = op, f"{file}:{line}"
+            try:
+                self._event(op) if isinstance(op.func, str) else self._op(op, where)
+            except Refusal as refusal:
+                subject = "" if isinstance(op.func, str) else f"`{facts(op.func).name}` "
+                raise Refusal(subject + refusal.problem, refusal.remedy, where) from None
+        self._check_results()
+        new = [views.squeeze(self._leaving(out, self.batch)) for out in trace.next]
+        batches = [cx.value(y).batch if cx.varies(y) else self.batch for y in trace.ys]
+        ys = [views.squeeze(self._leaving(y, batch)) for y, batch in zip(trace.ys, batches)]
+        inputs = (*ports, *map(views.squeeze, cx.invariants.feeds.values()))
+        return Captured(
+            Step(inputs, tuple(state), tuple(new), tuple(ys)),
+            tuple(cx.invariants.feeds),
+            cx.invariants.recipes(),
+            tuple(Layout(cx.shape(y), batch, cx.dtype(y)) for y, batch in zip(trace.ys, batches)),
+            self.dtype,
+            self.is_random,
+            frozenset(filter(cx.varies, map(slot, range(len(trace.metas))))),
+        )
+
+    def _port(self, index: int, role: Role, number: int) -> Node:
+        shape = self.trace.metas[index][0]
+        own = local(shape, self.batch)
+        node = build.const(0, own) if 0 in own else build.port(role, number, own)
+        self.cx.values[slot(index)] = Value(node, self.batch, shape)
+        self.made_with_grad.add(slot(index))
+        return views.squeeze(node)
+
+    def _check_results(self) -> None:
+        trace, cx = self.trace, self.cx
+        given = [slot(trace.inputs + i) for i in range(trace.states)]
+        for before, after in zip(given, trace.next):
+            if cx.dtype(before) != cx.dtype(after):
+                change = f"{cx.dtype(before)} to {cx.dtype(after)}"
+                raise Refusal(f"it changes the state from {change}", "Give `init` the dtype of the result.")
+            if cx.dtype(before) not in (*FLOATS, torch.bool):
+                raise Refusal(f"its state is {cx.dtype(before)}", "Keep the state in float32 or float64.")
+        root = cx.invariants.root
+        edited = [new for old, new in zip(given, trace.next) if old in cx.invariants.stale]
+        if not {root(new) for new in edited}.isdisjoint(map(root, trace.ys)):
+            raise Refusal("it edits its state in place, and so its earlier outputs", "Return a copy as y.")
+
+    def _leaving(self, out: Slot, batch: Batch | None) -> Node:
+        shape, rows = self.cx.shape(out), self.trace.rows
+        if out in self.unavailable or 0 in shape:
+            raise Refusal("it returns an empty tensor, or an op's internal result")
+        if rows > 1 and (batch is None or (not self.cx.varies(out) and shape[:1] != (rows,))):
+            raise Refusal("it returns a tensor without a batch axis", "Return tensors of shape [B, ...].")
+        try:
+            return self.cx.place(out, batch)
+        except Refusal as refusal:
+            raise Refusal(f"the state that it returns {refusal.problem}", refusal.remedy) from None
+
+    def _op(self, op: Op, where: str) -> None:
+        cx, about = self.cx, facts(op.func)
+        operands, targets = list(op.operands()), written(op.func, op.args, op.kwargs)
+        if not self.unavailable.isdisjoint(operands):
+            raise Refusal("uses an op's internal result")
+        for root in map(cx.invariants.root, targets):
+            if root in self.trace.outside and not self._is_fresh(root):
+                raise Refusal("changes a tensor from outside the step", _PLAIN_STATE)
+        if op.grad and not targets:
+            self.made_with_grad.update(filter(None, op.outs))
+        if about.is_view:
+            self._link_views(op)
+        is_sized_like = about.name.startswith("new_") and fill_of(op) is not None
+        if not about.is_random and (is_sized_like or not any(map(cx.varies, operands))):
+            for target in targets:
+                cx.invariants.edit(target, op)
+            if not targets:
+                cx.invariants.add(op)
+            return
+
+        self._check_varying(op, operands)
+        if about.is_view and about.name.rstrip("_") in VIEWS and op.func is not torch.ops.aten.view.dtype:
+            for out in filter(None, op.outs):
+                cx.invariants.bases[out] = op.args[0]
+                cx.value(out)  # refuses now what it would refuse later, at this op's line
+            return
+        for out, value in zip(op.outs, self._apply_rule(op, operands, where), strict=False):
+            if out is None:
+                continue
+            if value is None:
+                self.unavailable.add(out)
+            elif targets:
+                self._write(op, out, self._finished(op, out, value))
+            else:
+                cx.values[out] = self._finished(op, out, value)
+                if about.is_view:
+                    self.unwritable |= {out, cx.invariants.root(op.args[0])}
+
+    def _is_fresh(self, root: Slot) -> bool:
+        """`torch.tensor(...)` makes its result unseen, and then announces it."""
+        return any(
+            op.func is torch.ops.aten.lift_fresh.default and op.args[0] is root for op in self.trace.ops
+        )
+
+    def _check_varying(self, op: Op, operands: list[Slot]) -> None:
+        about = facts(op.func)
+        masks = [x for x in operands if self.cx.dtype(x) in (torch.bool, torch.uint8)]
+        if about.reads_values and (about.name not in ("index", "gather") or masks):
+            raise Refusal(
+                "hands a tensor's values to Python, or gives a shape that depends on them",
+                "Use `torch.where` instead of `if`, `.item()` or indexing by a mask.",
+            )
+        if any(isinstance(arg, torch.Generator) for arg in (*op.args, *dict(op.kwargs).values())):
+            raise Refusal("draws from a generator of its own", "Use torch's default generator.")
+        self.is_random |= about.is_random
+        for out in filter(None, op.outs):
+            dtype = self.cx.dtype(out)
+            if dtype.is_complex or (dtype.is_floating_point and dtype not in FLOATS):
+                raise Refusal(f"computes in {dtype}", "Use float32 or float64.")
+        if dict(op.kwargs).get("device") not in (None, torch.device("cpu")):
+            raise Refusal("leaves the CPU")
+
+    def _link_views(self, op: Op) -> None:
+        """Keep the way from a base to each view, for reading it after the base has changed."""
+        cx, rule = self.cx, VIEWS.get(facts(op.func).name.rstrip("_"))
+
+        def link(i: int, shape: Shape) -> View:
+            def follow(base: Value) -> Value:
+                if rule is None or op.func is torch.ops.aten.view.dtype:
+                    raise Refusal("uses a kind of view that has no rule")
+                if 0 in shape:
+                    return Value(build.const(0, shape), base.batch, shape)
+                return self._in_grad_mode(op, rule(cx, base, op, i, shape))
+
+            return follow
+
+        cx.views.update({out: link(i, cx.shape(out)) for i, out in enumerate(op.outs) if out})
+
+    def _apply_rule(self, op: Op, operands: list[Slot], where: str) -> list[Value | None]:
+        cx, about = self.cx, facts(op.func)
+        name = about.name if about.name in RULES else about.name.removesuffix("_")
+        problem = f"`{about.name}` has no rule"
+        kwargs = {key: value for key, value in op.kwargs if key not in about.written}
+        if name not in ("cat", "stack") and any(0 in cx.shape(x) for x in operands):
+            raise Refusal("works on an empty tensor")
+        if name in RULES and not self._is_integer_maths(op, name, operands):
+            try:
+                result = RULES[name](cx, *op.args, **kwargs)
+                return [result] if isinstance(result, Value) else list(result)
+            except NoRule:
+                problem += " for these arguments"
+        elif name in RULES:
+            problem = f"`{about.name}` computes in integers"
+        if about.written == ("self",) and hasattr(getattr(torch.ops.aten, name, None), op.func._overloadname):
+            op = op._replace(func=getattr(getattr(torch.ops.aten, name), op.func._overloadname))
+        return lower_foreign(cx, op, problem, where)
+
+    def _is_integer_maths(self, op: Op, name: str, operands: list[Slot]) -> bool:
+        """The loop holds integers as floats, which is exact only for those that it counts itself."""
+        cx = self.cx
+
+        def is_integer(x: Slot | None) -> bool:
+            return x is not None and not cx.dtype(x).is_floating_point and cx.dtype(x) is not torch.bool
+
+        makes_integers = is_integer(op.outs[0])
+        if not makes_integers and (cx.result_dtype() is not torch.bool or not any(map(is_integer, operands))):
+            return False
+        varying = [cx.value(x).node for x in operands if cx.varies(x)]
+        if not any(node.role is Role.STATE for node in walk(varying)):
+            return bool(varying) and fill_of(op) is None
+        if not makes_integers:
+            return False
+        is_count = name in ("sum", "cumsum") and cx.dtype(op.args[0]) is torch.bool
+        is_own = all(cx.varies(x) and not self._is_input(x) for x in operands if is_integer(x))
+        return not (is_count or (name in EXACT and is_own and cx.result_dtype().itemsize >= 4))
+
+    def _is_input(self, x: Slot) -> bool:
+        return not any(node.role is Role.STATE for node in walk([self.cx.value(x).node]))
+
+    def _in_grad_mode(self, op: Op, value: Value) -> Value:
+        if op.grad or not self.trace.grad:
+            return value
+        return value._replace(node=build.pointwise("detach", value.node))
+
+    def _finished(self, op: Op, out: Slot, value: Value) -> Value:
+        """A rule's result in the shape, dtype and grad mode of the tensor that torch made."""
+        cx = self.cx
+        if value.shape != cx.shape(out):
+            value = cx.reshaped(value, cx.shape(out))
+        node, dtype = value.node, cx.dtype(out)
+        if views.unwrap(node)[0].op == "foreign":
+            return self._in_grad_mode(op, value) if dtype.is_floating_point else value
+        if dtype is torch.float32 and self.dtype is torch.float64:
+            node = build.pointwise("single", node)
+        elif dtype is torch.bool and facts(op.func).name.rstrip("_") in ("add", "sum", "copy", "fill"):
+            node = build.pointwise("ne", node, 0)
+        return self._in_grad_mode(op, value._replace(node=node))
+
+    def _write(self, op: Op, target: Slot, value: Value) -> None:
+        root = self.cx.invariants.root(target)
+        if root in self.unwritable:
+            raise Refusal("writes to memory that has another view", "Make a new tensor instead.")
+        if self.trace.grad and not op.grad and root in self.made_with_grad:
+            raise Refusal("changes a tensor behind autograd's back", "Make a new tensor instead.")
+        if op.grad:
+            self.made_with_grad.add(root)
+        if not op.grad and self.trace.grad and target is not root:
+            raise Refusal("writes through a view under no_grad", "Make a new tensor instead.")
+        self.cx.write(target, value)
+
+    def _event(self, op: Op) -> None:
+        cx = self.cx
+        if op.func == events.UNSUPPORTED:
+            raise Refusal(op.args[0])
+        if op.func == events.READ and cx.varies(op.args[0]):
+            raise Refusal(f"`{op.args[1]}` hands a tensor's values to Python", "Keep to torch operations.")
+        if op.func == events.BACKWARD:
+            if not cx.varies(op.args[0]):
+                raise Refusal("a custom Function takes a varying tensor but returns a constant")
+            output = cx.value(op.args[0])
+            self.cotangents.append(build.cotangent(len(self.cotangents), output.node.shape))
+            cx.values[op.outs[0]] = output._replace(node=self.cotangents[-1])  # type: ignore[index]
+        if op.func == events.GRADIENTS:
+            name, pairs = op.args
+            output = cx.value(name)
+            gradients = [self._gradient(x, g, output) for x, g in pairs]
+            node = build.surrogate(output.node, self.cotangents[-1], gradients)
+            if name in cx.invariants.bases:
+                self.unwritable |= {name, cx.invariants.root(name)}
+                del cx.invariants.bases[name]
+            cx.values[name] = output._replace(node=node)
+            self.made_with_grad.add(name)
+
+    def _gradient(self, x: Slot, g: Slot, output: Value) -> tuple[Node, Node]:
+        """An input of a custom Function and its gradient, in one shape."""
+        cx = self.cx
+        shape = cx.shape(g)
+        batch = cx.common_batch([x, g], len(shape))
+        if batch is None and output.batch is not None:
+            raise Refusal("a custom Function returns a gradient that is not one for each row")
+        value, gradient = (views.expand(cx.aligned(t, shape, batch), local(shape, batch)) for t in (x, g))
+        return value, gradient

@@ -1,0 +1,38 @@
+"""Questions about torch's mode of operation that have no public answer."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_functorch = torch._C._functorch
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether native code may treat `tensor` as strided numbers in main memory."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode autograd or a tracer needs to see every torch op."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for many, as a gradient does under `is_grads_batched`."""
+    return _functorch.is_legacy_batchedtensor(tensor) or _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def global_module_hooks() -> list[dict]:
+    registry = torch.nn.modules.module
+    return [registry._global_forward_hooks, registry._global_forward_pre_hooks]

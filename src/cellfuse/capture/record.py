@@ -1,0 +1,200 @@
+"""Watch a step run. The step computes exactly what it would unwatched, gradients included."""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cellfuse.capture import trace as events
+from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
+
+# Numbers that select a simpler formula are part of the graph. All others are passed at run time.
+_BUILT_IN = frozenset({0, 1, -1, 2, -2, 3, 0.5, -0.5, math.inf, -math.inf})
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "__repr__"}
+_AUTOGRAD = {
+    "register_hook",
+    "retain_grad",
+    "requires_grad_",
+    "backward",
+    "grad",
+    "apply_",
+    "map_",
+    "__set__",
+}
+_mkldnn_lock = threading.Lock()
+_thread = threading.local()
+
+
+def is_recording() -> bool:
+    """Whether the caller is part of a step that is being recorded, and so must keep to torch ops."""
+    return getattr(_thread, "is_recording", False)
+
+
+@dataclass
+class Application:
+    """One call of a custom `autograd.Function`, and the range of ops that its forward ran."""
+
+    frame: FrameType
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    start: int
+    end: int
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, x: Sequence[Tensor], state: Sequence[Tensor], rows: int) -> None:
+        super().__init__()
+        self.trace = Trace(len(x), len(state), rows, torch.is_grad_enabled())
+        self.slots: dict[int, Slot] = {}
+        self.applications: list[Application] = []
+        self._borrowed: set[Slot] = set()  # slots whose memory existed before the step
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._random_state: Tensor | None = None
+        self._base: FrameType | None = None
+        for tensor in (*x, *state):
+            self.new_slot(tensor)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outer = is_recording()
+        self._base, _thread.is_recording = sys._getframe(2), True
+        try:
+            with _MethodWatcher(self), self:
+                yield
+        finally:
+            self._base, _thread.is_recording = None, outer
+
+    def rewind_generator(self) -> None:
+        if self._random_state is not None:
+            torch.set_rng_state(self._random_state)
+
+    def restore_tensors(self) -> None:
+        for tensor, saved in reversed(self._overwritten):
+            tensor.data.copy_(saved)
+
+    def new_slot(self, tensor: Tensor) -> Slot:
+        trace = self.trace
+        self.slots[id(tensor)] = new = slot(len(trace.tensors))
+        trace.tensors.append(tensor)
+        trace.metas.append((() if tensor.is_nested else tuple(tensor.shape), tensor.dtype))
+        return new
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        known = self.slots.get(id(tensor))
+        if known is None:
+            known = self.new_slot(tensor)
+            self.trace.outside.append(known)
+            self._borrowed.add(known)
+        return known
+
+    def note(self, func: Any, args: tuple[Any, ...], kwargs: Any = (), outs: Any = ()) -> None:
+        frame: Any = sys._getframe(1)
+        while frame.f_back and (frame.f_code.co_filename.startswith(_TORCH) or frame.f_globals is globals()):
+            frame = frame.f_back
+        self.trace.places.append((frame.f_code.co_filename, frame.f_lineno))
+        self.trace.ops.append(Op(func, args, kwargs, outs, torch.is_grad_enabled()))
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            self.note(events.UNSUPPORTED, (f"{func} is a higher-order operator",))
+            return func(*args, **kwargs)
+        about = facts(func)
+        if about.is_composite:  # under inference_mode, ops such as `linear` arrive whole
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        scalars = about.scalars
+        frozen = tuple([self._freeze(arg, name in scalars) for name, arg in zip(about.parameters, args)])
+        named = tuple([(name, self._freeze(arg, name in scalars)) for name, arg in kwargs.items()])
+        for tensor in written(func, args, kwargs):
+            if self.slots[id(tensor)] in self._borrowed:
+                self._overwritten.append((tensor, tensor.clone()))
+        if about.is_random and self._random_state is None:
+            self._random_state = torch.get_rng_state()
+
+        result = func(*args, **kwargs)
+
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        make = self.slot_of if about.written else self.new_slot
+        outs = tuple([make(item) if isinstance(item, Tensor) else None for item in results])
+        if about.is_view and frozen[0] in self._borrowed:
+            self._borrowed.update(filter(None, outs))
+        if self.trace.grad and not torch.is_grad_enabled():
+            self._find_application()
+        self.note(func, frozen, named, outs)
+        return result
+
+    def _freeze(self, arg: Any, is_scalar: bool) -> Any:
+        if isinstance(arg, Tensor):
+            return self.slot_of(arg)
+        if isinstance(arg, (list, tuple)):
+            return tuple([self._freeze(item, False) for item in arg])
+        if isinstance(arg, float) or (is_scalar and type(arg) is int):
+            if arg in _BUILT_IN and (arg or math.copysign(1, arg) > 0):
+                return arg
+            self.trace.numbers.append(arg)
+            return number(len(self.trace.numbers) - 1)
+        return arg
+
+    def _find_application(self) -> None:
+        """Grad mode is off: either the user said so, or this op is in a custom Function's forward."""
+        frame: FrameType | None = sys._getframe(1)
+        outermost = None
+        while frame is not None and frame is not self._base:
+            outermost = frame if frame.f_code is _APPLY else outermost
+            frame = frame.f_back
+        if outermost is None:
+            return
+        here = len(self.trace.ops)
+        if not self.applications or self.applications[-1].frame is not outermost:
+            names = outermost.f_locals
+            self.applications.append(
+                Application(outermost, names["cls"], names["args"], names["kwargs"], here, 0)
+            )
+        self.applications[-1].end = here + 1
+
+
+class _MethodWatcher(TorchFunctionMode):
+    """Sees the few tensor methods that never become an ATen op."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _READS:
+            self.recorder.note(events.READ, (self.recorder.slot_of(args[0]), name))
+        elif name in _AUTOGRAD:
+            what = "assigning to a tensor's attribute" if name == "__set__" else f"`{name}`"
+            self.recorder.note(events.UNSUPPORTED, (f"{what} cannot be used inside a compiled step",))
+        elif func is torch.lstm:  # oneDNN would hide the cell in one opaque op
+            with _mkldnn_lock:
+                enabled = torch._C._get_mkldnn_enabled()
+                torch._C._set_mkldnn_enabled(False)
+                try:
+                    return func(*args, **kwargs)
+                finally:
+                    torch._C._set_mkldnn_enabled(enabled)
+        return func(*args, **kwargs)

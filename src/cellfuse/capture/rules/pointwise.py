@@ -1,0 +1,230 @@
+"""Pointwise maths and activations. Each is written so that its derivative at a kink is autograd's."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cellfuse.capture.context import Context, NoRule
+from cellfuse.capture.invariants import fill_of
+from cellfuse.capture.rows import Value
+from cellfuse.capture.rules.registry import RULES, rule
+from cellfuse.capture.trace import Slot
+from cellfuse.ir import build
+from cellfuse.ir.build import pointwise as op
+from cellfuse.ir.build import where
+from cellfuse.ir.node import COMPARISONS, POINTWISE, Node
+
+
+def _truth(x: Node) -> Node:
+    return x if x.op in COMPARISONS else op("ne", x, 0)
+
+
+def _not(x: Node) -> Node:
+    return op("eq", x, 0)
+
+
+def _with_slope(value: Node, x: Node, slope: Callable[[Node], Node]) -> Node:
+    """`value`, with `slope(g)` as the gradient of `x`."""
+    g = build.cotangent(-1, value.shape)
+    return build.surrogate(value, g, [(x, slope(g))])
+
+
+def power(x: Node, exponent: Node) -> Node:
+    n = exponent.number
+    if n in (1, 2, 3):
+        return functools.reduce(Node.__mul__, [x] * int(n))
+    if n in (-1, -2):
+        return 1 / power(x, -exponent)
+    if n in (0.5, -0.5):
+        return op("sqrt", x) if n > 0 else 1 / op("sqrt", x)
+    return op("pow", x, exponent)
+
+
+def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    if min is not None:
+        x = where(x < min, min, _or_nan(x, min))
+    return x if max is None else where(x > max, max, _or_nan(x, max))
+
+
+def _or_nan(x: Node, bound: Node) -> Node:
+    return x if bound.number is not None else where(op("ne", bound, bound), op("detach", bound), x)
+
+
+def _hardtanh(x: Node, min_val: Any = -1, max_val: Any = 1) -> Node:
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+
+
+def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
+    # The branch not taken gets a harmless argument, or its infinite slope would turn a zero into NaN.
+    return where(x > 0, x, op("expm1", where(x > 0, 0, x) * input_scale) * alpha) * scale
+
+
+def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
+    z = x * beta
+    value = where(z > threshold, x, op("log1p", op("exp", z)) / beta)
+    return _with_slope(value, x, lambda g: where(z > threshold, g, g * op("sigmoid", z)))
+
+
+def _log_sigmoid(x: Node) -> Node:
+    value = where(x > 0, 0, x) - op("log1p", op("exp", -op("abs", x)))
+    return _with_slope(value, x, lambda g: g * op("sigmoid", -x))
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * op("sigmoid", math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
+    return x * 0.5 * (1 + op("erf", x * math.sqrt(0.5)))
+
+
+def _logaddexp(a: Node, b: Node) -> Node:
+    gap = where(op("eq", a, b), 0, a - b)  # equal infinities have no difference
+    value = op("maximum", a, b) + op("log1p", op("exp", -op("abs", gap)))
+    g = build.cotangent(-1, value.shape)
+    a, b = (build.expand(x, value.shape) for x in (a, b))
+    return build.surrogate(value, g, [(a, g * op("sigmoid", a - b)), (b, g * op("sigmoid", b - a))])
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    rest = op("fmod", a, b)
+    return where(_truth(rest) * op("ne", rest < 0, b < 0), rest + b, rest)
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    return where(_not(b), op("detach", a / b), op("round", (a - _remainder(a, b)) / b))
+
+
+def _div(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return op("trunc", a / b) if rounding_mode else a / b
+
+
+def _round(x: Node, decimals: int = 0) -> Node:
+    if decimals:
+        raise NoRule
+    return op("round", x)
+
+
+def _lerp(start: Node, end: Node, weight: Node) -> Node:
+    gap = end - start
+    return where(op("abs", weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+def _logit(x: Node, eps: Node | None = None) -> Node:
+    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    return op("log", x / (1 - x))
+
+
+# Parameters that are not operands, and so stay Python values.
+_SETTINGS = ("approximate", "rounding_mode", "decimals")
+
+FORMULAS: dict[str, Callable[..., Node]] = {
+    **{name: functools.partial(op, name) for name in POINTWISE.keys() - {"copy", "detach", "single"}},
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "div": _div,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
+    "lerp": _lerp,
+    "pow": power,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / op("sqrt", x),
+    "hypot": lambda a, b: op("sqrt", a * a + b * b),
+    "exp2": lambda x: op("pow", 2, x),
+    "log2": lambda x: op("log", x) / math.log(2),
+    "log10": lambda x: op("log", x) / math.log(10),
+    "logit": _logit,
+    "logaddexp": _logaddexp,
+    "round": _round,
+    "frac": lambda x: x - op("trunc", x),
+    "sign": lambda x: (x > 0) - (x < 0),
+    "sgn": lambda x: (x > 0) - (x < 0),
+    "heaviside": lambda x, at_zero: where(_not(x), op("detach", at_zero), x > 0),
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+    "isnan": lambda x: op("ne", x, x),
+    "isinf": lambda x: op("eq", op("abs", x), math.inf),
+    **dict.fromkeys(("logical_not", "bitwise_not"), _not),
+    **dict.fromkeys(("logical_and", "bitwise_and"), lambda a, b: _truth(a) * _truth(b)),
+    **dict.fromkeys(("logical_or", "bitwise_or"), lambda a, b: _truth(_truth(a) + _truth(b))),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda a, b: op("ne", _truth(a), _truth(b))),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "_prelu_kernel": lambda x, weight: where(x > 0, x, x * weight),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, x),
+    "softshrink": lambda x, lambd=0.5: where(op("abs", x) <= lambd, 0, where(x > 0, x - lambd, x + lambd)),
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "gelu": _gelu,
+    "silu": lambda x: x * op("sigmoid", x),
+    "mish": lambda x: x * op("tanh", _softplus(x, 1, 40)),
+    "softplus": _softplus,
+    "log_sigmoid_forward": _log_sigmoid,
+}
+
+
+def _apply(formula: Callable[..., Node], cx: Context, *args: Any, **kwargs: Any) -> list[Value | None]:
+    settings = {name: kwargs.pop(name) for name in _SETTINGS if name in kwargs}
+
+    def on_nodes(*nodes: Node) -> Node:
+        return formula(*nodes[: len(args)], **dict(zip(kwargs, nodes[len(args) :])), **settings)
+
+    value = cx.elementwise(on_nodes, *args, *kwargs.values(), shape=cx.result_shape())
+    return [value, None]  # a second result is torch's own scratch
+
+
+RULES.update({name: functools.partial(_apply, formula) for name, formula in FORMULAS.items()})
+
+
+@rule("nan_to_num")
+def _nan_to_num(cx: Context, x: Slot, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    top = torch.finfo(cx.result_dtype()).max
+
+    def formula(x: Node, nan: Node, high: Node, low: Node) -> Node:
+        return where(op("ne", x, x), nan, where(op("eq", op("abs", x), math.inf), where(x > 0, high, low), x))
+
+    fills = (
+        default if given is None else given for given, default in ((nan, 0), (posinf, top), (neginf, -top))
+    )
+    return cx.elementwise(formula, x, *fills)
+
+
+def _converted(cx: Context, x: Any, like: Any = None) -> Value:
+    """`x` in the dtype and shape of the op's result."""
+    dtype = cx.result_dtype()
+
+    def convert(node: Node, _: Node | None) -> Node:
+        if dtype is torch.bool:
+            return _truth(node)
+        return node if dtype.is_floating_point else op("trunc", node)
+
+    return cx.elementwise(convert, x, like if cx.varies(like) else None, shape=cx.result_shape())
+
+
+@rule("_to_copy", "clone")
+def _copy(cx: Context, x: Slot, **_: Any) -> Value:
+    return _converted(cx, x)
+
+
+@rule("copy", "fill", "zero")
+def _overwrite(cx: Context, target: Slot, source: Any = 0, non_blocking: bool = False) -> Value:
+    return _converted(cx, source, target)
+
+
+@rule("zeros_like", "ones_like", "empty_like", "full_like")
+def _filled(cx: Context, like: Slot, *_: Any, **__: Any) -> Value:
+    return _converted(cx, fill_of(cx.op), like)

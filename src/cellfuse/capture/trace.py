@@ -1,0 +1,135 @@
+"""What one run of a step did, as ATen ops over numbered tensors."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_ALIASING = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}  # their schemas don't say so
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    """A tensor of the trace."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Number:
+    """A Python number that may differ from call to call; `Trace.numbers` has its value."""
+
+    index: int
+
+
+slot, number = functools.cache(Slot), functools.cache(Number)  # equal ones are one object, quick to compare
+
+
+class Op(NamedTuple):
+    func: Any  # an ATen overload, or the name of an event that only the recorder knows
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    outs: tuple[Slot | None, ...]
+    grad: bool  # whether grad mode was on
+
+    def operands(self) -> Iterator[Slot]:
+        return _slots((self.args, self.kwargs))
+
+
+def _slots(item: Any) -> Iterator[Slot]:
+    if isinstance(item, Slot):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from _slots(part)
+
+
+# Events. Their `args` are:
+READ = "read"  # (tensor, method): Python looked at the values
+UNSUPPORTED = "unsupported"  # (reason,)
+BACKWARD = "backward"  # (output,): a custom Function's backward begins; `outs` is the gradient it gets
+GRADIENTS = "gradients"  # (output, ((input, gradient), ...)): that backward ends
+
+
+class Facts(NamedTuple):
+    """What the schema of an ATen op says."""
+
+    name: str
+    parameters: tuple[str, ...]
+    scalars: frozenset[str]  # parameters where an int is a value, not a size or an axis
+    written: tuple[str, ...]
+    is_view: bool
+    reshapes_in_place: bool
+    is_random: bool
+    reads_values: bool
+    is_composite: bool
+
+
+@functools.cache
+def facts(func: Any) -> Facts:
+    schema, tags = func._schema, func.tags
+    name = func.overloadpacket.__name__ if func.namespace == "aten" else str(func.overloadpacket)
+    reshapes = torch.Tag.inplace_view in tags and name != "resize_"
+    written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    return Facts(
+        name,
+        tuple(a.name for a in schema.arguments),
+        frozenset(a.name for a in schema.arguments if "number" in str(a.type) or "Tensor" in str(a.type)),
+        () if reshapes else written,
+        func.is_view or reshapes or name in _ALIASING,
+        reshapes,
+        torch.Tag.nondeterministic_seeded in tags and "attention" not in name,
+        torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"),
+    )
+
+
+def by_name(func: Any, args: tuple[Any, ...], kwargs: Any) -> dict[str, Any]:
+    return dict(zip(facts(func).parameters, args)) | dict(kwargs)
+
+
+def written(func: Any, args: tuple[Any, ...], kwargs: Any) -> list[Any]:
+    """The arguments that an op changes."""
+    about = facts(func)
+    if not about.written and about.name != "native_batch_norm":
+        return []
+    named = by_name(func, args, kwargs)
+    names = about.written or (("running_mean", "running_var") if named["training"] else ())
+    found = [named.get(name) for name in names]
+    return [
+        x for item in found for x in (item if isinstance(item, (list, tuple)) else [item]) if x is not None
+    ]
+
+
+@dataclass(slots=True)
+class Trace:
+    """The first slots are the step's inputs, then its state."""
+
+    inputs: int
+    states: int
+    rows: int
+    grad: bool
+    ops: list[Op] = field(default_factory=list)
+    places: list[tuple[str, int]] = field(default_factory=list)  # the user's file and line for each op
+    tensors: list[Tensor] = field(default_factory=list)
+    metas: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)
+    outside: list[Slot] = field(default_factory=list)  # tensors that the step found, not made
+    numbers: list[float] = field(default_factory=list)
+    ys: tuple[Slot, ...] = ()
+    next: tuple[Slot, ...] = ()
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Equal for two traces that lower to the same graph."""
+        return (
+            self.inputs,
+            self.states,
+            self.rows,
+            self.grad,
+            tuple(self.ops),
+            tuple(self.metas),
+            self.ys,
+            self.next,
+        )

@@ -1,0 +1,90 @@
+"""`LSTMCell`, `GRUCell` and `RNNCell`. Pickles name these classes by this module, so they stay here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cellfuse.nn import layers
+from cellfuse.nn.steps import STEPS, Form, check_skip_input
+from cellfuse.runtime.options import Options
+from cellfuse.runtime.timeline import Timeline
+
+
+class _FusedCell(nn.RNNCellBase):
+    skip_input: bool = False  # on the class too, for cells that `convert` has adopted
+
+    def __init__(self, *args: Any, skip_input: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.skip_input = bool(skip_input)
+        if skip_input:
+            check_skip_input(self._mode(), self.input_size, self.hidden_size)
+            del self.weight_ih, self.bias_ih
+
+    def _mode(self) -> str:
+        if isinstance(self, nn.RNNCell):
+            if self.nonlinearity not in ("tanh", "relu"):
+                raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+            return "RNN_" + self.nonlinearity.upper()
+        return "LSTM" if isinstance(self, nn.LSTMCell) else "GRU"
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", skip_input=True" * self.skip_input
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        form = Form(
+            self._mode(), self.input_size, self.hidden_size, 0, self.bias_hh is not None, self.skip_input
+        )
+        x, state = self._check(form, input, hx)
+        weights = layers.read_weights(self, form, "")
+        others = [*state, *weights.values()]
+        layers.check_alike(x, others)
+        network = layers.Network([form], [weights], 0, Options())
+        if layers.can_fuse(network, x, others, is_stock=True):
+            new = layers.run_fused(
+                network, x[None], [leaf[None] for leaf in state], Timeline(1, len(x)), None
+            )[1]
+            new = [leaf[0] for leaf in new]
+        else:
+            new = list(STEPS[form.mode](x, tuple(state), weights))
+        new = new if input.dim() == 2 else [leaf.squeeze(0) for leaf in new]
+        return tuple(new) if form.mode == "LSTM" else new[0]
+
+    def _check(self, form: Form, input: Tensor, hx: Any) -> tuple[Tensor, list[Tensor]]:
+        """The input and the state, batched. The messages are torch's, which programs match."""
+        is_pair, name = form.mode == "LSTM", form.mode.partition("_")[0] + "Cell"
+        state = [] if hx is None else list(hx) if is_pair else [hx]
+        labels = ["input", *(f"hx[{i}]" if is_pair else "hidden" for i in range(len(state)))]
+        for label, tensor in zip(labels, (input, *state)):
+            if tensor.dim() not in (1, 2):
+                raise ValueError(f"{name}: Expected {label} to be 1D or 2D, got {tensor.dim()}D instead")
+        if input.dim() == 1:
+            input, state = input.unsqueeze(0), [leaf.unsqueeze(0) for leaf in state]
+        rows, width = input.shape
+        if width != self.input_size:
+            raise RuntimeError(f"input has inconsistent input_size: got {width} expected {self.input_size}")
+        if hx is None:
+            return input, [input.new_zeros(rows, self.hidden_size)] * len(form.state_sizes)
+        if len(state) != len(form.state_sizes):
+            raise RuntimeError("lstm_cell expects two hidden states")
+        for i, leaf in enumerate(state):
+            if len(leaf) != rows:
+                raise RuntimeError(f"Input batch size {rows} doesn't match hidden{i} batch size {len(leaf)}")
+            if leaf.shape[1:] != (self.hidden_size,):
+                found = leaf.shape[1] if leaf.dim() == 2 else list(leaf.shape[1:])
+                raise RuntimeError(
+                    f"hidden{i} has inconsistent hidden_size: got {found}, expected {self.hidden_size}"
+                )
+        return input, state
+
+
+class LSTMCell(_FusedCell, nn.LSTMCell):  # type: ignore[misc]
+    """`torch.nn.LSTMCell`, with the keyword `skip_input` of `cellfuse.LSTM`."""
+
+
+class GRUCell(_FusedCell, nn.GRUCell):  # type: ignore[misc]
+    """`torch.nn.GRUCell`, with the keyword `skip_input` of `cellfuse.LSTM`."""
+
+
+class RNNCell(_FusedCell, nn.RNNCell):  # type: ignore[misc]
+    """`torch.nn.RNNCell`, with the keyword `skip_input` of `cellfuse.LSTM`."""

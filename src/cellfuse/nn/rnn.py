@@ -1,0 +1,182 @@
+"""`LSTM`, `GRU` and `RNN`. Pickles name these classes by this module, so they stay here."""
+
+import functools
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from cellfuse.capture.private import is_transforming
+from cellfuse.capture.record import is_recording
+from cellfuse.nn import layers
+from cellfuse.nn.steps import Form, check_skip_input
+from cellfuse.runtime.call import check_lengths, check_reset
+from cellfuse.runtime.options import Options
+from cellfuse.runtime.timeline import Timeline
+
+SETTINGS = {"skip_input": False, **Options()._asdict()}
+
+
+class _Fused(nn.RNNBase):
+    # Defaults on the class serve modules that `convert` has adopted without calling `__init__`.
+    skip_input: bool = False
+    recompute: bool | str = False
+    algorithm: str = "auto"
+    backend: str = "auto"
+    strict: bool = False
+
+    def __init__(
+        self,
+        *args: Any,
+        skip_input: bool = False,
+        recompute: bool | Literal["sqrt"] = False,
+        algorithm: str = "auto",
+        backend: str = "auto",
+        strict: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        options = Options(recompute, algorithm, backend, strict).checked()
+        super().__init__(*args, **kwargs)
+        self.recompute, self.algorithm, self.backend, self.strict = options
+        self.skip_input = bool(skip_input)
+        if skip_input:
+            check_skip_input(self.mode, self.input_size, self.hidden_size)
+            self._drop_input_weights()
+
+    def _drop_input_weights(self) -> None:
+        dropped = {f"{kind}_ih_l0{suffix}" for kind in ("weight", "bias") for suffix in ("", "_reverse")}
+        for name in dropped.intersection(self._flat_weights_names):
+            delattr(self, name)
+        self._flat_weights_names = [name for name in self._flat_weights_names if name not in dropped]
+        self._all_weights = [[name for name in names if name not in dropped] for names in self._all_weights]
+        self._init_flat_weights()
+
+    def flatten_parameters(self) -> None:
+        if not self.skip_input:  # cuDNN's layout has a place for the missing matrix
+            super().flatten_parameters()
+
+    def extra_repr(self) -> str:
+        changed = [
+            f"{name}={getattr(self, name)!r}" for name in SETTINGS if getattr(self, name) != SETTINGS[name]
+        ]
+        return ", ".join([super().extra_repr(), *changed])
+
+    def forward(
+        self, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None
+    ) -> tuple[Any, Any]:
+        """As torch's. `lengths` and `reset` are those of `scan`; a reset sets the state to zeros."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._forward)(input, hx, lengths, reset)
+        return self._forward(input, hx, lengths, reset)
+
+    def _forward(self, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
+        is_stock = lengths is None and reset is None and not self.skip_input
+        if is_stock and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+            return super().forward(input, hx)
+        self._update_flat_weights()
+        is_packed = isinstance(input, PackedSequence)
+        is_batched = is_packed or input.dim() == 3
+        x, timeline, reset = self._check_input(input, lengths, reset)
+        network = self._network()
+        state = None if hx is None else self._check_state(hx, network.forms[0], timeline.rows, is_batched)
+        others = [*(state or ()), *(weight for weights in network.weights for weight in weights.values())]
+        layers.check_alike(x, others)
+
+        if layers.can_fuse(network, x, others, is_stock):
+            y, finals = layers.run_fused(network, x, state, timeline, reset)
+        elif is_stock and not (is_recording() or is_transforming()):
+            return super().forward(input, hx)
+        else:
+            y, finals = layers.run_plain(network, x, state, timeline, reset)
+
+        if is_packed:
+            y = PackedSequence(y, *input[1:])  # type: ignore[assignment]
+        elif not is_batched:
+            y, finals = y.squeeze(1), [final.squeeze(1) for final in finals]
+        elif self.batch_first:
+            y = y.transpose(0, 1)
+        return y, tuple(finals) if self.mode == "LSTM" else finals[0]
+
+    def _network(self) -> layers.Network:
+        form = Form(self.mode, self.input_size, self.hidden_size, self.proj_size, self.bias, self.skip_input)
+        forms, suffixes = _layout(form, self.num_layers, self.bidirectional)
+        weights = [
+            layers.read_weights(self, form, suffix) for form, own in zip(forms, suffixes) for suffix in own
+        ]
+        options = Options(self.recompute, self.algorithm, self.backend, self.strict).checked()
+        return layers.Network(
+            forms, weights, self.dropout if self.training and len(forms) > 1 else 0, options
+        )
+
+    def _check_input(self, input: Any, lengths: Any, reset: Any) -> tuple[Tensor, Timeline, Tensor | None]:
+        """The tokens and the resets, time first."""
+        batch_first = self.batch_first
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ValueError("a PackedSequence has its own lengths; don't pass lengths with it")
+            x = input.data
+            self.check_input(x, input.batch_sizes)
+            timeline = Timeline.packed(input)
+        else:
+            if input.dim() not in (2, 3):
+                found = f"{input.dim()}D tensor" if self.mode.startswith("RNN") else f"{input.dim()}D"
+                raise ValueError(
+                    f"{self.mode.partition('_')[0]}: Expected input to be 2D or 3D, got {found} instead"
+                )
+            if input.dim() == 2:
+                input, batch_first = input.unsqueeze(1), False
+                lengths = lengths if lengths is None else torch.atleast_1d(torch.as_tensor(lengths))
+                reset = reset if reset is None else torch.as_tensor(reset).unsqueeze(-1)
+            self.check_input(input, None)
+            x = input.transpose(0, 1) if batch_first else input
+            steps, rows, _ = x.shape
+            if not steps:
+                raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
+            timeline = Timeline.padded(steps, rows, check_lengths(lengths, steps, rows))
+        return x, timeline, check_reset(reset, timeline.steps, timeline.rows, batch_first, x.device)
+
+    def _check_state(self, hx: Any, form: Form, rows: int, is_batched: bool) -> list[Tensor]:
+        """The leaves, each [layers × directions, B, size]. The messages are torch's, which programs match."""
+        is_pair = self.mode == "LSTM"
+        state = list(hx) if is_pair else [hx]
+        if len(state) != len(form.state_sizes) or not all(isinstance(leaf, Tensor) for leaf in state):
+            raise RuntimeError(f"hx must be {'a pair of tensors, (h_0, c_0)' if is_pair else 'a tensor'}")
+        rank = 3 if is_batched else 2
+        if any(leaf.dim() != rank for leaf in state):
+            ranks = ", ".join(f"{leaf.dim()}-D" for leaf in state)
+            names, found = ("hx and cx", f"({ranks}) tensors") if is_pair else ("hx", f"{ranks} tensor")
+            kind = "batched 3-D" if is_batched else "unbatched 2-D"
+            raise RuntimeError(f"For {kind} input, {names} should also be {rank}-D but got {found}")
+        state = state if is_batched else [leaf.unsqueeze(1) for leaf in state]
+        for i, (leaf, size) in enumerate(zip(state, form.state_sizes)):
+            message = f"Expected hidden{f'[{i}]' if is_pair else ''} size {{}}, got {{}}"
+            self.check_hidden_size(leaf, (self.num_layers * (1 + self.bidirectional), rows, size), message)
+        return state
+
+
+@functools.cache
+def _layout(first: Form, count: int, bidirectional: bool) -> tuple[list[Form], list[list[str]]]:
+    """The form of each layer, and the suffixes of its weights' names."""
+    directions = ("", "_reverse")[: 1 + bidirectional]
+    upper = first._replace(input_size=len(directions) * first.state_sizes[0], skip_input=False)
+    return [first, *[upper] * (count - 1)], [
+        [f"_l{i}{suffix}" for suffix in directions] for i in range(count)
+    ]
+
+
+class LSTM(_Fused, nn.LSTM):  # type: ignore[misc]
+    """`torch.nn.LSTM`, as one fused kernel for each layer and direction.
+
+    It takes all of torch's arguments and, by keyword, `skip_input` and the `recompute`, `algorithm`,
+    `backend` and `strict` of `scan`. With `skip_input` the first layer has no input matrix or input bias:
+    an input of size H is added to every gate, and one of size 4H gives each gate its slice.
+    """
+
+
+class GRU(_Fused, nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU`, with the additions of `cellfuse.LSTM`."""
+
+
+class RNN(_Fused, nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN`, with the additions of `cellfuse.LSTM`."""

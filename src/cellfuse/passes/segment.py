@@ -1,0 +1,91 @@
+"""Cut values into the slices that their users take, so that gates become separate, equally wide values.
+
+    z = matmul(cat(x, h), W)                i = matmul(x, W[:I, :H]) + matmul(h, W[I:, :H])
+    i, f = z[:H], z[H:]            ==>      f = matmul(x, W[:I, H:]) + matmul(h, W[I:, H:])
+
+After this a cell is pointwise over one range of units, whether its author wrote one matrix for all
+gates or one for each. A value that is also used whole, as by a norm, stays whole.
+"""
+
+from itertools import pairwise
+
+from cellfuse.ir import build, views
+from cellfuse.ir.graph import Step
+from cellfuse.ir.node import POINTWISE, Matrix, Node, users, walk
+
+MAX_SEGMENTS = 16  # beyond this, code size costs more than a trip through memory
+
+
+def split_operands(step: Step) -> Step:
+    """A product of a concatenation becomes a sum of products, some of which may leave the loop."""
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.op != "matmul" or len(node.shape) != 1:
+            return None
+        whole, (matrix,) = views.unwrap(args[0])[0], node.attr
+        if not _is_concatenation(whole) or views.reshape(whole, args[0].shape) is not args[0]:
+            return None
+        total = build.const(0)
+        for piece, window in zip(whole.args, whole.attr):
+            rows = matrix._replace(offset=matrix.offset + window.offset * matrix.k_stride, k=piece.size)
+            total += views.squeeze(build.matmul(piece, args[1], rows))
+        return total
+
+    return step.mapped(build.rewrite(step.roots, rule))
+
+
+def _is_concatenation(node: Node) -> bool:
+    return (
+        node.op == "assemble"
+        and views.covers(node)
+        and len(node.args) <= MAX_SEGMENTS
+        and all(views.is_dense(piece.shape, window) for piece, window in zip(node.args, node.attr))
+    )
+
+
+def segment(step: Step) -> Step:
+    cuts = _find_cuts(step)
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node not in cuts:
+            return None
+        parts = [(_part(node, args, a, b), views.dense((b - a,), a)) for a, b in pairwise(sorted(cuts[node]))]
+        return views.assemble(node.shape, parts)
+
+    return step.mapped(build.rewrite(step.roots, rule))
+
+
+def _part(node: Node, args: list[Node], start: int, end: int) -> Node:
+    if node.op != "matmul":
+        return build.pointwise(node.op, *(views.narrow(arg, 0, start, end - start) for arg in args))
+    matrix: Matrix = node.attr[0]
+    columns = matrix._replace(offset=matrix.offset + start * matrix.n_stride, n=end - start)
+    return views.reshape(build.matmul(args[0], args[1], columns), (end - start,))
+
+
+def _find_cuts(step: Step) -> dict[Node, set[int]]:
+    """For each vector that is only ever used in slices, the ends of those slices."""
+    nodes = walk(step.roots)
+    used_by, roots = users(nodes), set(step.roots)
+    cuts: dict[Node, set[int]] = {}
+    for node in reversed(nodes):
+        if len(node.shape) != 1 or node in roots or not (node.op in POINTWISE or node.op == "matmul"):
+            continue
+        wanted = [_wanted_by(user, cuts, used_by) for user in used_by[node]]
+        if all(points is not None and points != {0, node.size} for points in wanted):
+            ends = {0, node.size}.union(*(points or () for points in wanted))
+            if len(ends) <= MAX_SEGMENTS + 1:
+                cuts[node] = ends
+    return cuts
+
+
+def _wanted_by(user: Node, cuts: dict[Node, set[int]], used_by: dict[Node, list[Node]]) -> set[int] | None:
+    if user.op in POINTWISE:
+        return cuts.get(user)
+    if user.op != "view" or not views.is_dense(user.shape, user.attr):
+        return None
+    start = user.attr.offset
+    inner = {
+        start + point for later in used_by[user] if later.op in POINTWISE for point in cuts.get(later, ())
+    }
+    return {start, start + user.size} | inner

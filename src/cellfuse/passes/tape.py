@@ -1,0 +1,121 @@
+"""Choose what forward saves for backward, and build both programs.
+
+Backward works on a block of steps at a time. It first replays the block from a checkpoint of the
+state, so it needs no saved state, and no output that the user may have edited. The tape only has
+to spare that replay its products: it is the smallest set of values that cuts every product off
+from what backward reads, and of equal sets the one that leaves least to compute again.
+
+    LSTM: the four gates; c, tanh(c) and h are replayed.       With `recompute`: nothing.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from cellfuse.ir import build, views
+from cellfuse.ir.graph import Next, Output, Program, Step, Store
+from cellfuse.ir.node import POINTWISE, REDUCTIONS, Node, Port, Role, walk
+from cellfuse.passes.differentiate import erase
+
+Tape = dict[Node, int]  # a saved value, and its offset in the record of a token
+_BLOW_UP = 4
+
+
+def record_size(tape: Tape) -> int:
+    return sum(node.size for node in tape)
+
+
+def forward_program(step: Step, tape: Tape) -> Program:
+    stores = [Store(Next(s), views.dense(s.shape), new) for s, new in zip(step.state, step.next)]
+    stores += [Store(Output(i), views.dense(y.shape), y) for i, y in enumerate(step.outputs)]
+    saved = [Store(Port(Role.TAPE, offset), views.dense(n.shape), n) for n, offset in tape.items()]
+    return Program(erase(Program(tuple(stores))).stores + tuple(saved))
+
+
+def backward_program(step: Step, gradients: Program, tape: Tape) -> Program:
+    """`gradients` reading from `tape`, plus the replay of each state that it still needs."""
+    loads = {node: build.port(Role.TAPE, offset, node.shape) for node, offset in tape.items()}
+    replays = forward_program(step._replace(outputs=()), {}).stores
+    gradients = erase(gradients)
+    new = build.rewrite(gradients.roots + [store.value for store in replays], lambda node, _: loads.get(node))
+    gradients = gradients.mapped(new)
+    needed = _with_replays(gradients.roots, {s: new[store.value] for s, store in zip(step.state, replays)})
+    kept = Program(tuple(store for s, store in zip(step.state, replays) if s in needed)).mapped(new)
+    return Program(kept.stores + gradients.stores, gradients.outers)
+
+
+def _with_replays(roots: Sequence[Node], updates: dict[Node, Node]) -> set[Node]:
+    """What `roots` depend on, at this step or through the state at earlier ones."""
+    found = set(walk(roots))
+    while more := [new for state, new in updates.items() if state in found and new not in found]:
+        found.update(walk(more))
+    return found
+
+
+def choose_tape(step: Step, gradients: Program) -> Tape:
+    forward, gradients = forward_program(step, {}), erase(gradients)
+    nodes = walk(forward.roots)
+    known = set(nodes)
+    read = [node for node in walk(gradients.roots, known.__contains__) if node in known]
+    updates = {state: store.value for state, store in zip(step.state, forward.stores)}
+    needed = _with_replays(read, updates)
+    read += [new for state, new in updates.items() if state in needed]
+    large = blown_up(nodes)
+    costly = [n for n in nodes if n.op == "matmul" or (n.op in REDUCTIONS and n.args[0] in large)]
+    tape: Tape = {}
+    # Wide values first, so that they keep the alignment of the record.
+    for node in sorted(_smallest_cut(nodes, costly, read), key=lambda node: -node.size):
+        tape[node] = record_size(tape)
+    return tape
+
+
+def blown_up(nodes: list[Node]) -> set[Node]:
+    """Pointwise values far larger than what they are made from, like tanh(keys + query).
+
+    Computing them again is cheaper than keeping them.
+    """
+    origin: dict[Node, int] = {}
+    for node in nodes:
+        if node.op == "const" or node.role in (Role.ROW, Role.SHARED):
+            origin[node] = 0
+        elif node.args and (node.op in POINTWISE or node.op == "view"):
+            origin[node] = min(node.size, max(origin.get(arg, arg.size) for arg in node.args))
+        else:
+            origin[node] = node.size
+    return {n for n in nodes if n.op in POINTWISE and n.op != "copy" and origin[n] * _BLOW_UP <= n.size}
+
+
+def _smallest_cut(nodes: list[Node], sources: list[Node], sinks: list[Node]) -> list[Node]:
+    """The nodes of least total size that every path from a source to a sink meets: a maximum flow.
+
+    The flow runs from the sinks backward, so that the cut found lies nearest to them.
+    """
+    unlimited = 1 << 60
+    index = {node: 2 * i + 2 for i, node in enumerate(nodes)}  # flow enters at i and leaves at i + 1
+    start, goal = 0, 1
+    room: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    for node, i in index.items():
+        room[i][i + 1] = unlimited if node.op == "view" else node.size
+        for arg in node.args:
+            room[i + 1][index[arg]] = unlimited
+    for node in sinks:
+        room[start][index[node]] = unlimited
+    for node in sources:
+        room[index[node] + 1][goal] = unlimited
+    while True:
+        parent, queue = {start: start}, deque([start])
+        while queue and goal not in parent:
+            here = queue.popleft()
+            for there, left in room[here].items():
+                if left and there not in parent:
+                    parent[there] = here
+                    queue.append(there)
+        if goal not in parent:
+            return [node for node, i in index.items() if i in parent and i + 1 not in parent]
+        path, there = [], goal
+        while there != start:
+            path.append((parent[there], there))
+            there = parent[there]
+        flow = min(room[a][b] for a, b in path)
+        for a, b in path:
+            room[a][b] -= flow
+            room[b][a] += flow

@@ -1,0 +1,155 @@
+"""Choose how a CPU runs a call: the algorithm, the threads, and the size of a block.
+
+Threads form teams. A team owns rows for the whole sequence, and its members split the weights.
+`small_h` is teams of one; the other two have larger teams, and differ in whether a member's weights
+stay in its cache. Costs are in cycles, and only their order matters.
+"""
+
+import math
+from typing import NamedTuple
+
+from cellfuse.plan.buffers import LINE
+from cellfuse.plan.machine import Machine
+from cellfuse.plan.schedule import Schedule
+
+_RESIDENT = 0.7  # the share of the second-level cache that weights can keep
+_BYTES_PER_CYCLE = (48, 14)  # from the second-level cache, and from beyond it
+_BARRIER = 700
+_EXCHANGE = 8  # bytes per cycle, for operands that another core has just written
+_FORK = 6000
+_OP = 2.0  # an average pointwise op on one vector, activations included
+_BLOCK_TOKENS = 192  # enough for a product outside the loop to pay for fetching its weights
+_MIN_BLOCK_STEPS = 6  # backward keeps one checkpoint of the state for each block
+
+
+class Load(NamedTuple):
+    """What one token costs, read off the schedule of a step."""
+
+    loop_weights: int
+    other_weights: int  # of products that can leave the loop
+    loop_macs: int
+    unitwise_ops: int  # elements computed in phases that a team can split by units
+    rowwise_ops: int
+    operands: int  # elements that the loop's products read
+    barriers: int
+    width: int
+
+    @staticmethod
+    def of(shared: Schedule) -> "Load":
+        loop = [phase for stage, phase in shared.phases() if stage.direction]
+        products = [product for phase in loop for product in phase.products]
+        weights = sum(product.weight_count for product in products)
+        ops = {True: 0, False: 0}
+        for stage, phase in shared.phases():
+            for sweep in phase.sweeps:
+                count = (len(sweep.nodes) + len(sweep.writes)) * max(math.prod(sweep.shape), LINE)
+                ops[bool(phase.width or not stage.direction)] += count
+        return Load(
+            weights,
+            sum(product.weight_count for _, phase in shared.phases() for product in phase.products) - weights,
+            sum(product.depth * part.size for product in products for part in product.parts),
+            ops[True],
+            ops[False],
+            sum(operand.size for product in products for operand in product.operands),
+            sum(phase.barrier for phase in loop),
+            max((phase.width or 1 for phase in loop), default=1),
+        )
+
+
+class Variant(NamedTuple):
+    """The part of a plan that the generated code depends on."""
+
+    members: int
+    hoist: bool
+
+
+class Plan(NamedTuple):
+    algorithm: str
+    variant: Variant
+    teams: int
+    group_rows: int  # a team takes at most this many of its rows through the sequence at once
+    block_steps: int
+    reasons: tuple[str, ...]
+
+
+class Problem(NamedTuple):
+    steps: int
+    rows: int
+    threads: int
+    itemsize: int
+    training: bool
+    algorithm: str
+    recompute: bool | str
+
+
+def choose(load: Load, machine: Machine, problem: Problem) -> Plan:
+    threads, room = problem.threads, machine.l2 * _RESIDENT
+    weight_bytes = load.loop_weights * problem.itemsize
+    largest = max(1, min(threads, load.width // LINE))
+    sizes = sorted({largest, *(size for size in (1, 2, 4, 8, 16, 32, 64) if size < largest)})
+    options: dict[str, tuple[float, int, int]] = {}
+    for members in sizes:
+        natural = "standard" if weight_bytes / members > room else "small_h" if members == 1 else "persistent"
+        name = natural if problem.algorithm == "auto" else problem.algorithm
+        if problem.algorithm != "auto" and members != (1 if name == "small_h" else largest):
+            continue
+        for teams in {1, max(1, min(threads // members, problem.rows))}:
+            option = (_cycles(load, machine, problem, teams, members), teams, members)
+            options[name] = min(option, options.get(name, option))
+    algorithm = min(options, key=options.__getitem__)
+    cycles, teams, members = options[algorithm]
+
+    rows = -(-problem.rows // teams)
+    tile = machine.tile_rows(machine.panel_vectors)
+    # Resident weights leave little room for rows; weights from afar should meet as many as they can.
+    most = {"small_h": 4 * tile, "persistent": 8 * tile}.get(algorithm, 256)
+    group_rows = -(-rows // -(-rows // most))
+    all_fit = (load.loop_weights + load.other_weights) * problem.itemsize / members <= room
+    hoist = load.other_weights > 0 and (rows < tile or not all_fit)
+    block_steps = max(_BLOCK_TOKENS // group_rows, _MIN_BLOCK_STEPS)
+    if problem.training and problem.recompute == "sqrt":
+        block_steps = math.isqrt(problem.steps - 1) + 1
+
+    reasons = [f"the loop's weights take {weight_bytes:,} bytes; a core can keep {int(room):,}"]
+    for name in ("small_h", "persistent", "standard"):
+        if name == algorithm:
+            reasons.append(f"{name}: {'chosen' if problem.algorithm == 'auto' else 'forced'}")
+        elif name in options:
+            reasons.append(f"{name}: estimated to take {options[name][0] / cycles:.2f} times as long")
+        elif problem.algorithm == "auto":
+            reasons.append(f"{name}: {_why_not(name, weight_bytes <= room, largest)}")
+    return Plan(
+        algorithm, Variant(members, hoist), teams, group_rows, min(block_steps, problem.steps), tuple(reasons)
+    )
+
+
+def _why_not(name: str, fits_one_core: bool, largest: int) -> str:
+    if name == "small_h":
+        return "the weights don't fit one core's cache"
+    if name == "standard":
+        return "not needed, as the weights stay in cache"
+    if largest == 1 and fits_one_core:
+        return "needs several threads, and a product wide enough to split"
+    return "the weights don't fit the caches of all threads together"
+
+
+def _cycles(load: Load, machine: Machine, problem: Problem, teams: int, members: int) -> float:
+    rows, lanes, itemsize = -(-problem.rows // teams), machine.lanes(problem.itemsize), problem.itemsize
+    own_bytes = load.loop_weights * itemsize / members
+    fetch = own_bytes / _BYTES_PER_CYCLE[own_bytes > machine.l2 * _RESIDENT]
+    arithmetic = rows * load.loop_macs / members / (2 * lanes)
+    step = max(arithmetic, fetch) + min(arithmetic, fetch) / 2
+    step += (rows * load.unitwise_ops / members + -(-rows // members) * load.rowwise_ops) * _OP / lanes
+    if members > 1:
+        step += load.barriers * _BARRIER + rows * load.operands * itemsize / _EXCHANGE
+    step += rows * load.other_weights / members / (2 * lanes)
+    once = _FORK * (teams * members > 1)
+    # Every team reads all the weights, and in training sums gradients of its own for them.
+    once += (
+        (load.loop_weights + load.other_weights)
+        * itemsize
+        / members
+        / _BYTES_PER_CYCLE[1]
+        * (1 + 2 * problem.training)
+    )
+    return problem.steps * step * (1 + problem.training) + once

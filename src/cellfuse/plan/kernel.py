@@ -1,0 +1,66 @@
+"""Everything about one CPU kernel that is decided before its code is written."""
+
+from dataclasses import dataclass
+
+from cellfuse.ir.check import check
+from cellfuse.ir.graph import Program
+from cellfuse.ir.node import Node
+from cellfuse.passes.fuse import fuse_products, stage_operands
+from cellfuse.plan import tiles
+from cellfuse.plan.algorithm import Variant
+from cellfuse.plan.buffers import Buffers, allocate
+from cellfuse.plan.machine import Machine
+from cellfuse.plan.phases import schedule
+from cellfuse.plan.schedule import Schedule
+from cellfuse.plan.sharing import share
+
+
+@dataclass
+class Blueprint:
+    program: Program
+    schedule: Schedule
+    buffers: Buffers
+    tiling: tiles.Tiling
+    accumulators: list[tiles.Accumulator]
+    accumulator_size: int
+    machine: Machine
+    itemsize: int
+    variant: Variant
+    is_backward: bool
+    tape_size: int  # elements for each token
+    checkpointed: tuple[Node, ...]  # states that forward saves at the start of each block, for backward
+
+
+def lay_out(program: Program, hoist: bool, shared: bool) -> tuple[Program, Schedule]:
+    program = stage_operands(fuse_products(program, hoist))
+    check(program.roots)
+    plain = schedule(program, hoist)
+    return program, share(plain) if shared else plain
+
+
+def design(
+    program: Program,
+    machine: Machine,
+    itemsize: int,
+    variant: Variant,
+    is_backward: bool,
+    tape_size: int,
+    checkpointed: tuple[Node, ...],
+) -> Blueprint:
+    program, order = lay_out(program, variant.hoist, variant.members > 1)
+    buffers = allocate(order)
+    tiling = tiles.tile(order, buffers, machine, itemsize, variant.members)
+    sums = tiles.accumulators(order.outers, machine.lanes(itemsize))
+    return Blueprint(
+        program,
+        order,
+        buffers,
+        tiling,
+        *sums,
+        machine,
+        itemsize,
+        variant,
+        is_backward,
+        tape_size,
+        checkpointed,
+    )

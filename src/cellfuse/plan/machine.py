@@ -1,0 +1,38 @@
+"""What the planner knows about a processor."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+_DEFAULT_L2 = 1 << 20
+
+
+class Machine(NamedTuple):
+    vector_bytes: int
+    registers: int
+    l2: int  # bytes that one core can count on
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+    @property
+    def panel_vectors(self) -> int:
+        """The width of the register tile that loads least for each multiply-add."""
+        return 4 if self.registers >= 32 else 2
+
+    def tile_rows(self, vectors: int) -> int:
+        """The height of a tile, leaving registers for one row of weights and one broadcast."""
+        return min(8, (self.registers - vectors - 1) // vectors)
+
+
+@functools.cache
+def l2_size() -> int:
+    """The second-level cache of the first core, where the system tells it."""
+    try:
+        for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+            if (cache / "level").read_text().strip() == "2":
+                size = (cache / "size").read_text().strip()
+                return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]] or _DEFAULT_L2
+    except (OSError, ValueError, KeyError, IndexError):
+        pass
+    return _DEFAULT_L2

@@ -1,0 +1,101 @@
+"""A schedule: the order in which a kernel computes a program. Every emitter reads this.
+
+A kernel takes a block of steps through its stages in turn. A stage that carries a recurrence runs
+its phases step by step; any other runs them for all tokens of the block at once. A phase is some
+products followed by their epilogue: sweeps, each one loop nest over the elements of a row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cellfuse.ir import build, views
+from cellfuse.ir.graph import Outer, Store, Target
+from cellfuse.ir.node import Node, Shape, Window
+
+
+class Total(NamedTuple):
+    """The running sum of a value over all tokens. The gradients of shared inputs are made of these."""
+
+    value: Node
+    tag: str = "total"
+
+
+class Write(NamedTuple):
+    """`combine` is "set", "add", or an op along `axis`: "sum", "max", "cumsum"."""
+
+    value: Node
+    into: Node | Target | Total  # a node stands for its own buffer
+    window: Window
+    combine: str = "set"
+    axis: int = -1
+
+
+@dataclass(eq=False)
+class Sweep:
+    shape: Shape
+    nodes: dict[Node, None] = field(default_factory=dict)  # computed in registers, in this order
+    writes: list[Write] = field(default_factory=list)
+
+    def loads(self) -> list[Node]:
+        used = [arg for node in self.nodes for arg in node.args] + [write.value for write in self.writes]
+        return [node for node in dict.fromkeys(used) if node not in self.nodes and node.op != "const"]
+
+
+@dataclass(eq=False)
+class Product:
+    """`matmul` nodes with the same left operands, such as the gates of a cell."""
+
+    parts: list[Node]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [a for a, _, _ in build.terms(self.parts[0])]
+
+    @property
+    def depth(self) -> int:
+        return sum(matrix.k for matrix in self.parts[0].attr)
+
+    @property
+    def weight_count(self) -> int:
+        return self.depth * sum(part.attr[0].n for part in self.parts)
+
+
+@dataclass(eq=False)
+class Phase:
+    """Workers share a phase by rows or, if it has a `width`, by ranges of that many units."""
+
+    products: list[Product]
+    sweeps: list[Sweep]
+    width: int | None = None
+    barrier: bool = False  # whether the workers must meet before it
+
+    def reads(self) -> Iterator[tuple[Node, bool]]:
+        """Each buffer that is read, and whether a worker reads only its own units of it."""
+        for product in self.products:
+            yield from ((views.unwrap(a)[0], False) for a in product.operands)
+        for sweep in self.sweeps:
+            yield from ((views.unwrap(node)[0], node.op != "view") for node in sweep.loads())
+
+    def writes(self) -> Iterator[tuple[Node | Target | Total, bool]]:
+        yield from ((part, len(part.shape) == 1) for product in self.products for part in product.parts)
+        for sweep in self.sweeps:
+            yield from ((write.into, write.window == views.dense(sweep.shape)) for write in sweep.writes)
+
+
+@dataclass(eq=False)
+class Stage:
+    name: str
+    direction: int  # +1 or -1: through the steps, along or against the forward pass; 0: all at once
+    carries: list[Node]
+    phases: list[Phase]
+
+
+@dataclass(eq=False)
+class Schedule:
+    stages: list[Stage]
+    outers: tuple[Outer, ...]  # taken for the whole block, after the stages
+    totals: tuple[Store, ...]  # where each `Total` goes at the end
+
+    def phases(self) -> Iterator[tuple[Stage, Phase]]:
+        return ((stage, phase) for stage in self.stages for phase in stage.phases)

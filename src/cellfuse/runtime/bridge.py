@@ -1,0 +1,210 @@
+"""Run loops as one node of autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cellfuse.backends import reference
+from cellfuse.backends.llvm.abi import Key
+from cellfuse.capture.private import is_batched, is_plain, is_transforming
+from cellfuse.ir.node import Role
+from cellfuse.runtime import observer, workspace
+from cellfuse.runtime.driver import Binder, Job, Run, Words
+from cellfuse.runtime.options import Options
+from cellfuse.runtime.pipeline import Given, Loop, Mode
+from cellfuse.runtime.plain import stand_ins
+from cellfuse.runtime.timeline import Timeline
+
+Tensors = Sequence[Tensor | None]
+
+
+def run(
+    loop: Loop,
+    timeline: Timeline,
+    options: Options,
+    directions: Sequence[tuple[bool, Tensors]],
+    seed: int = 0,
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Run `loop` once for each (reverse, inputs and initial states); a state that is None is zeros.
+
+    Returns the outputs, as [..., directions × size], and each direction's final states, as [B, size].
+    """
+    tensors = [tensor for _, own in directions for tensor in own]
+    is_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    passes = []
+    for reverse, own in directions:
+        wanted = tuple([is_training and t is not None and t.requires_grad for t in own])
+        job = Job.of(loop, timeline, options, is_training, reverse, seed)
+        passes.append((job, loop.mode(wanted, bool(options.recompute))))
+        observer.report(passes[-1])
+    results = _Scan.apply(passes, *tensors) if is_training else _forward(passes, tensors)[0]
+    return results[: len(loop.step.outputs)], results[len(loop.step.outputs) :]
+
+
+def bind_inputs(binder: Binder, loop: Loop, tensors: Tensors) -> dict[Key, Words]:
+    return {("input", i): binder.input(node, t) for i, (node, t) in enumerate(zip(loop.step.inputs, tensors))}
+
+
+def bind_forward(binder: Binder, loop: Loop, tensors: Tensors, finals: Sequence[Words]) -> dict[Key, Words]:
+    """All but the outputs."""
+    words = bind_inputs(binder, loop, tensors)
+    for i, (node, init) in enumerate(zip(loop.step.state, tensors[len(loop.step.inputs) :])):
+        words["init", i], words["final", i] = binder.input(node, init), finals[i]
+    return words
+
+
+def _part(words: Words, direction: int, size: int, dtype: torch.dtype) -> Words:
+    """One direction's columns of an output."""
+    return words[0] + direction * size * dtype.itemsize, words[1], words[2]
+
+
+def saved_sizes(job: Job, mode: Mode) -> tuple[int, int]:
+    """The elements of the tape, and of the checkpoints."""
+    blocks = -(-job.timeline.steps // job.plan.block_steps)
+    return job.timeline.tokens * mode.tape_size, blocks * job.timeline.rows * mode.checkpoint_size
+
+
+def _saved_words(job: Job, mode: Mode, binder: Binder, saved: Tensor | None) -> tuple[int, int]:
+    if saved is None:
+        return 0, 0
+    tape, checkpoints = saved_sizes(job, mode)
+    address = binder.words(saved, (), tape + checkpoints)[0]
+    return address, address + tape * job.loop.dtype.itemsize
+
+
+def _forward(passes: list[tuple[Job, Mode]], tensors: Tensors) -> tuple[list[Tensor], list[Tensor | None]]:
+    first, count = passes[0][0], len(tensors) // len(passes)
+    loop, timeline, binder = first.loop, first.timeline, Binder(first)
+    step, dtype = loop.step, loop.dtype
+    results = [
+        workspace.result((*timeline.leading, len(passes) * y.size), dtype, timeline.has_padding)
+        for y in step.outputs
+    ]
+    outputs = [binder.words(y, timeline.leading, y.shape[-1]) for y in results]
+    saved: list[Tensor | None] = []
+    for d, (job, mode) in enumerate(passes):
+        finals = [workspace.result((timeline.rows, node.size), dtype) for node in step.state]
+        own = tensors[d * count : (d + 1) * count]
+        words = bind_forward(binder, loop, own, [(t.data_ptr(), 0, t.shape[1]) for t in finals])
+        words |= {("output", i): _part(outputs[i], d, y.size, dtype) for i, y in enumerate(step.outputs)}
+        size = sum(saved_sizes(job, mode))
+        saved.append(workspace.lease(size, dtype) if size else None)
+        Run(job, mode.kernel(job.plan.variant), words, _saved_words(job, mode, binder, saved[-1])).complete(
+            job.chunks()
+        )
+        results += finals
+    return results, saved
+
+
+def _backward(
+    job: Job,
+    mode: Mode,
+    tensors: Tensors,
+    saved: Tensor | None,
+    dys: Sequence[Words | None],
+    dfinals: Tensors,
+) -> list[Tensor | None]:
+    """The gradients of one direction's inputs and initial states."""
+    step, dtype, binder = job.loop.step, job.loop.dtype, Binder(job)
+    given = Given(
+        tuple(i for i in mode.differentiable.outputs if dys[i] is not None),
+        tuple(i for i in mode.differentiable.states if dfinals[i] is not None),
+    )
+    gradients: list[Tensor | None] = [None] * len(tensors)
+    if not any(given):
+        return gradients
+    kernel = mode.kernel(job.plan.variant, given)
+    words = bind_inputs(binder, job.loop, tensors)
+    for key in kernel.signature.tensors:
+        kind, i = key
+        if kind == "output_grad":
+            words[key] = dys[i]  # type: ignore[assignment]
+        elif kind == "init":
+            words[key] = binder.input(step.state[i], dfinals[i])
+        elif kind == "final":
+            node, init = step.state[i], tensors[len(step.inputs) + i]
+            carry = workspace.result((job.timeline.rows, node.size) if init is None else init.shape, dtype)
+            binder.copies.append(carry)
+            words[key] = binder.input(node, carry)
+            gradients[len(step.inputs) + i] = carry if init is not None and init.requires_grad else None
+        elif kind == "gradient":
+            node = step.inputs[i]
+            zeroed = node.role is Role.ROW or (node.role is Role.TOKEN and job.timeline.has_padding)
+            gradients[i] = workspace.result(tensors[i].shape, dtype, zeroed)  # type: ignore[union-attr]
+            words[key] = binder.input(node, gradients[i])
+    Run(job, kernel, words, _saved_words(job, mode, binder, saved)).complete(job.chunks()[::-1])
+    return gradients
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: list[tuple[Job, Mode]], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        results, saved = _forward(passes, tensors)
+        step = passes[0][0].loop.step
+        moving = {i for _, mode in passes for i in mode.differentiable.outputs}
+        for d, (_, mode) in enumerate(passes):
+            moving.update(len(step.outputs) + d * len(step.state) + i for i in mode.differentiable.states)
+        ctx.mark_non_differentiable(*(result for i, result in enumerate(results) if i not in moving))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.passes = passes
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        passes, everything = ctx.passes, ctx.saved_tensors
+        tensors, saved = everything[: -len(passes)], everything[-len(passes) :]
+        is_unusual = any(g is not None and (is_batched(g) or not is_plain(g)) for g in grads)
+        if torch.is_grad_enabled() or is_unusual or is_transforming():
+            return None, *_differentiable_backward(
+                [job for job, _ in passes], tensors, grads, ctx.needs_input_grad[1:]
+            )
+        first, count = passes[0][0], len(tensors) // len(passes)
+        step, binder, leading = first.loop.step, Binder(first), first.timeline.leading
+        dys = [
+            None if g is None else binder.words(g, leading, len(passes) * y.size)
+            for y, g in zip(step.outputs, grads)
+        ]
+        gradients: list[Tensor | None] = []
+        for d, (job, mode) in enumerate(passes):
+            own = [dy and _part(dy, d, y.size, job.loop.dtype) for y, dy in zip(step.outputs, dys)]
+            dfinals = grads[len(dys) + d * len(step.state) :]
+            gradients += _backward(job, mode, tensors[d * count : (d + 1) * count], saved[d], own, dfinals)
+        return None, *(g if needs else None for g, needs in zip(gradients, ctx.needs_input_grad[1:]))
+
+
+def _differentiable_backward(
+    jobs: list[Job], tensors: Tensors, grads: Tensors, needs: Sequence[bool]
+) -> Tensors:
+    """Backward through torch ops, for a second derivative or a batch of gradients."""
+    loop, timeline, count = jobs[0].loop, jobs[0].timeline, len(tensors) // len(jobs)
+    step, lengths, create_graph = loop.step, timeline.lengths(), torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each use gets an alias of its own, or a tied weight would get the gradient of both uses twice.
+        aliases = [None if t is None else t.view_as(t) for t in tensors]
+        outputs, finals = [], []
+        for d, job in enumerate(jobs):
+            own = aliases[d * count : (d + 1) * count]
+            values = [
+                torch.zeros(timeline.rows, node.size, dtype=loop.dtype) if t is None else t
+                for node, t in zip(step.inputs + step.state, own)
+            ]
+            for i, node in enumerate(step.inputs):
+                if node.role is Role.TOKEN and lengths is not None:
+                    values[i] = stand_ins(timeline.pad(values[i]), lengths, torch.arange(timeline.steps))
+            scope = reference.Scope(loop.dtype, range(timeline.steps), timeline.rows, job.seed)
+            ys, last = reference.run(
+                step, values[: len(step.inputs)], values[len(step.inputs) :], scope, lengths, job.reverse
+            )
+            outputs.append([timeline.unpad(y.reshape(timeline.steps, timeline.rows, -1)) for y in ys])
+            finals += [leaf.reshape(timeline.rows, -1) for leaf in last]
+        results = [torch.cat(parts, -1) for parts in zip(*outputs)] + finals
+    pairs = [(result, g) for result, g in zip(results, grads) if g is not None and result.requires_grad]
+    wanted = [alias for alias, need in zip(aliases, needs) if need and alias is not None]
+    if not pairs:
+        return [None] * len(tensors)
+    ends, cotangents = zip(*pairs)
+    found = iter(torch.autograd.grad(ends, wanted, cotangents, create_graph=create_graph, allow_unused=True))
+    return [next(found) if need else None for need in needs]

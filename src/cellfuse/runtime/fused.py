@@ -1,0 +1,78 @@
+"""Run a captured step over a sequence: torch before the loop, the kernel, and torch after it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from cellfuse.backends import reference
+from cellfuse.backends.llvm import target
+from cellfuse.capture.rows import from_rows
+from cellfuse.ir.graph import Step
+from cellfuse.ir.node import Node
+from cellfuse.passes.resets import with_resets
+from cellfuse.runtime import bridge, observer
+from cellfuse.runtime.call import Call
+from cellfuse.runtime.driver import draw_seed
+from cellfuse.runtime.options import Options
+from cellfuse.runtime.pipeline import Loop, compile_loop
+from cellfuse.runtime.plain import choose_rows, stand_ins
+from cellfuse.runtime.survey import Look
+from cellfuse.runtime.timeline import Timeline
+
+_with_resets = functools.lru_cache(256)(with_resets)
+
+
+def loop_of(
+    step: Step, dtype: torch.dtype, has_resets: bool, reverse: bool, has_targets: bool = False
+) -> Loop:
+    return compile_loop(
+        _with_resets(step, reverse, has_targets) if has_resets else step, dtype, target.current()
+    )
+
+
+def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs and the final state."""
+    captured, split = look.lowered.captured, look.lowered.split
+    dtype, lengths, steps, rows = captured.dtype, call.lengths, call.steps, call.rows
+    seed = draw_seed() if captured.is_random else 0
+    tensors = [*call.xs, *look.feeds]
+    early = [node for node in split.before if node.op != "input"]
+    late = [node for node in captured.step.outputs if node not in split.handed]
+    observer.report(observer.Outside(early, late))
+
+    def without_padding(tokens: Tensor) -> Tensor:
+        return tokens if lengths is None else stand_ins(tokens, lengths, torch.arange(steps))
+
+    known: dict[Node, Tensor] = {}
+    if early or late:
+        scope = reference.Scope(dtype, range(steps), rows, seed, look.trace.numbers)
+        valid = [*map(without_padding, call.xs), *look.feeds]
+        known = {n: reference.lift(n, t) for n, t in zip(captured.step.inputs, valid) if n.op == "input"}
+        known.update(zip(early, reference.evaluate(early, known, scope)))
+
+    inputs = [tensors[node.attr.number] if node.op == "input" else known[node] for node in split.before]
+    if call.reset is not None:
+        inputs += [call.reset, *(call.reset_to or ())]
+    inputs = [t if t.dtype is dtype else t.to(dtype) for t in (*inputs, *call.init)]
+    handed, finals = bridge.run(
+        loop, Timeline.padded(steps, rows, lengths), options, [(call.reverse, inputs)], seed
+    )
+
+    values = dict(zip(split.handed, handed))
+    if late:
+        known |= {node: without_padding(y).view(steps, rows, *node.shape) for node, y in values.items()}
+        for node, y in zip(late, reference.evaluate(late, known, scope)):
+            y = y.expand(steps, rows, *node.shape)
+            values[node] = (
+                y.clone() if lengths is None else choose_rows(torch.arange(steps)[:, None] < lengths, y, None)
+            )
+    ys = []
+    for i, (node, layout) in enumerate(zip(captured.step.outputs, captured.layouts)):
+        y = from_rows(values[node], layout.batch, layout.shape)
+        ys.append(y.to(layout.dtype, copy=node in captured.step.outputs[:i]))
+    return ys, [_like(final, init) for final, init in zip(finals, call.init)]
+
+
+def _like(final: Tensor, init: Tensor) -> Tensor:
+    return (final if final.shape == init.shape else final.view(init.shape)).to(init.dtype)

@@ -1,0 +1,65 @@
+"""Turn a blueprint into callable code, through the caches in memory and on disk."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cellfuse.backends.llvm import jit, kernel, threads
+from cellfuse.backends.llvm.abi import Signature
+from cellfuse.backends.llvm.builder import Module
+from cellfuse.backends.llvm.library import Library
+from cellfuse.backends.llvm.target import Target
+from cellfuse.ir.text import show
+from cellfuse.plan.kernel import Blueprint
+from cellfuse.runtime import cache
+
+_lock = threading.RLock()  # LLVM's context is not safe for several threads
+_loaded: dict[str, list[int]] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+    )  # type: ignore[attr-defined]
+
+
+class Kernel(NamedTuple):
+    signature: Signature
+    launch: Callable[[int, int], None]
+
+
+def prepare(target: Target, itemsize: int) -> None:
+    """Load the routines that kernels share. Raises `OSError` if the system won't run generated code."""
+    library = Library(target, itemsize)
+    names = list(library.names.values())
+    with _lock:
+        for name, address in zip(names, _load(f"library {itemsize}", target, library.source, names)):
+            jit.define(name, address)
+
+
+def build(blueprint: Blueprint, target: Target) -> Kernel:
+    settings = (
+        blueprint.itemsize,
+        blueprint.variant,
+        blueprint.is_backward,
+        blueprint.tape_size,
+        blueprint.checkpointed,
+    )
+    description = f"{settings}\n{show(blueprint.program)}"
+    with _lock:
+        prepare(target, blueprint.itemsize)
+        (address,) = _load(description, target, lambda: kernel.emit(blueprint, target), [kernel.ENTRY])
+    return Kernel(Signature.of(blueprint), threads.launcher(address))
+
+
+def _load(description: str, target: Target, generate: Callable[[], Module], exports: list[str]) -> list[int]:
+    name = cache.key(f"LLVM {jit.version()} {target}\n{description}")
+    if name not in _loaded:
+        entry = cache.read(name)  # a line that lists the imports, then the object file
+        if entry is None:
+            module = generate()
+            entry = " ".join(module.imports).encode() + b"\n" + jit.compile_object(str(module), target)
+            cache.write(name, entry)
+        imports, _, code = entry.partition(b"\n")
+        _loaded[name] = jit.load(code, imports.decode().split(), exports, target)
+    return _loaded[name]

@@ -1,0 +1,92 @@
+"""The compiler, pass by pass: from the graph of a loop to the kernels that a call needs."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from cellfuse.backends.llvm.target import Target
+from cellfuse.errors import Refusal
+from cellfuse.ir.check import check
+from cellfuse.ir.graph import Next, Program, Step
+from cellfuse.ir.node import Node, Role
+from cellfuse.passes.differentiate import active, differentiate, live_states
+from cellfuse.passes.segment import segment, split_operands
+from cellfuse.passes.tape import Tape, backward_program, choose_tape, forward_program, record_size
+from cellfuse.plan.algorithm import Load, Plan, Problem, Variant, choose
+from cellfuse.plan.kernel import Blueprint, design, lay_out
+from cellfuse.runtime import kernels
+from cellfuse.runtime.kernels import Kernel
+
+
+class Loop:
+    """A step that the back end can run. `compile_loop` gives one object for equal graphs."""
+
+    def __init__(self, step: Step, dtype: torch.dtype, target: Target) -> None:
+        self.step, self.dtype, self.target = segment(split_operands(step)), dtype, target
+        check(self.step.roots)
+        self.load = Load.of(lay_out(forward_program(self.step, {}), hoist=True, shared=True)[1])
+        self.plan = functools.lru_cache(512)(self._plan)
+        self.mode = functools.cache(self._mode)
+
+    def _plan(self, problem: Problem) -> Plan:
+        return choose(self.load, self.target.machine, problem)
+
+    def _mode(self, wanted: tuple[bool, ...], recompute: bool) -> "Mode":
+        """`wanted` says which inputs, then which initial states, need a gradient."""
+        return Mode(
+            self, [n for n, needs in zip(self.step.inputs + self.step.state, wanted) if needs], recompute
+        )
+
+
+@functools.lru_cache(256)
+def compile_loop(step: Step, dtype: torch.dtype, target: Target) -> Loop:
+    try:
+        kernels.prepare(target, dtype.itemsize)
+    except OSError as error:
+        raise Refusal(f"this system won't run generated code: {error}") from None
+    return Loop(step, dtype, target)
+
+
+class Given(NamedTuple):
+    """The outputs and final states that backward has a gradient for."""
+
+    outputs: tuple[int, ...]
+    states: tuple[int, ...]
+
+
+class Mode:
+    """A loop, for one choice of what needs a gradient and what is saved for it."""
+
+    def __init__(self, loop: Loop, wanted: list[Node], recompute: bool) -> None:
+        self.loop, step = loop, loop.step
+        self.moving = active(step, wanted)
+        self.differentiable = everything = Given(
+            tuple(i for i, y in enumerate(step.outputs) if y in self.moving),
+            tuple(i for i, pair in enumerate(zip(step.state, step.next)) if not self.moving.isdisjoint(pair)),
+        )
+        gradients = self._gradients(everything)
+        self.tape: Tape = {} if recompute else choose_tape(step, gradients)
+        self.tape_size = record_size(self.tape)
+        targets = [store.target for store in backward_program(step, gradients, self.tape).stores]
+        self.checkpointed = tuple(t.of for t in targets if isinstance(t, Next) and t.of.role is Role.STATE)
+        self.checkpoint_size = sum(node.size for node in self.checkpointed)
+        self.kernel = functools.cache(self._kernel)
+
+    def _gradients(self, given: Given) -> Program:
+        step = self.loop.step
+        return differentiate(step, self.moving, given.outputs, live_states(step, self.moving, *given))
+
+    def blueprint(self, variant: Variant, given: Given | None = None) -> Blueprint:
+        """Of the forward kernel or, with `given`, of the backward one."""
+        step, itemsize, machine = self.loop.step, self.loop.dtype.itemsize, self.loop.target.machine
+        if given is None:
+            program = forward_program(step, self.tape)
+        else:
+            program = backward_program(step, self._gradients(given), self.tape)
+        return design(
+            program, machine, itemsize, variant, given is not None, self.tape_size, self.checkpointed
+        )
+
+    def _kernel(self, variant: Variant, given: Given | None = None) -> Kernel:
+        return kernels.build(self.blueprint(variant, given), self.loop.target)
