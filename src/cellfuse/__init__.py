@@ -1,6 +1,7 @@
 """Write a recurrent cell in plain PyTorch; get one fused kernel for the whole sequence."""
 
 from cellfuse import cells
+from cellfuse.capture.record import recomputed
 from cellfuse.errors import FallbackWarning, UnsupportedStep
 from cellfuse.inspection import explain
 from cellfuse.nn.cell import GRUCell, LSTMCell, RNNCell
@@ -22,6 +23,7 @@ __all__ = [
     "cells",
     "convert",
     "explain",
+    "recomputed",
     "revert",
     "scan",
 ]

@@ -18,8 +18,6 @@ from cellfuse.ir.graph import Step
 from cellfuse.ir.node import COMPARISONS, POINTWISE, Node, Role, walk
 
 _SPECIAL = {
-    "copy": lambda x: x,
-    "detach": Tensor.detach,
     "single": lambda x: x.float().to(x.dtype),
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
 }
@@ -73,7 +71,7 @@ def _compute(node: Node, args: list[Tensor], scope: Scope) -> Tensor:
         return _shaped(
             flat.index_select(2, torch.from_numpy(views.positions(shape, node.attr).reshape(-1))), node
         )
-    if op == "copy":
+    if op in ("copy", "recomputed"):
         return args[0]
     if op == "detach":
         return args[0].detach()

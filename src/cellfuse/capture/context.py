@@ -122,6 +122,14 @@ class Context:
         rows = self.trace.rows
         return [Batch(axis) for axis, size in enumerate(shape) if size == rows > 1]
 
+    def wrap(self, slot: Slot, function: Callable[[Node], Node]) -> None:
+        """From now on, see `slot` through a function that keeps its values."""
+        if slot in self.values:
+            self.values[slot] = self.values[slot]._replace(node=function(self.values[slot].node))
+        else:
+            follow = self.views[slot]
+            self.views[slot] = lambda base: follow(base)._replace(node=function(follow(base).node))
+
     def write(self, slot: Slot, new: Value) -> None:
         """Overwrite `slot`, and so a part of whatever it is a view of."""
         root = self.invariants.root(slot)

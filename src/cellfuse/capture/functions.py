@@ -78,31 +78,27 @@ def _record_backward(
     for new, old in renamed.items():
         recorder.slots[id(trace.tensors[new.index])] = old
 
-    outputs = [t for t in (result if isinstance(result, tuple) else (result,)) if isinstance(t, Tensor)]
-    differentiable = [output for output in outputs if output.requires_grad]
+    outputs = result if isinstance(result, tuple) else (result,)
+    differentiable = [item for item in outputs if isinstance(item, Tensor) and item.requires_grad]
     if not differentiable:
         return []
-    if len(differentiable) > 1:
-        raise ValueError("it has more than one differentiable output")
-    (output,) = differentiable
-    name = recorder.slot_of(output)
-    if not any(name in op.outs for op in first):
-        raise ValueError("its output is a detached tensor")
-    gradient = torch.ones_like(output)
-    given = [
-        gradient if item is output else torch.zeros_like(item) if isinstance(item, Tensor) else None
-        for item in (result if isinstance(result, tuple) else (result,))
+    names = tuple(map(recorder.slot_of, differentiable))
+    if not all(any(name in op.outs for op in first) for name in names):
+        raise ValueError("it returns a detached tensor")
+    given = [torch.zeros_like(item) if isinstance(item, Tensor) else None for item in outputs]
+    gradients = [
+        recorder.new_slot(g) for item, g in zip(outputs, given) if g is not None and item.requires_grad
     ]
-    begin = Op(events.BACKWARD, (name,), (), (recorder.new_slot(gradient),), False)
+    begin = Op(events.BACKWARD, names, (), tuple(gradients), False)
     mark = len(trace.ops)
     with torch.no_grad(), recorder.watching():
-        returned = output.grad_fn.apply(*given)  # type: ignore[union-attr]
+        returned = differentiable[0].grad_fn.apply(*given)  # type: ignore[union-attr]
     pairs = tuple(
         (recorder.slot_of(arg), recorder.slot_of(g))
         for arg, g in zip(args, returned if isinstance(returned, tuple) else (returned,))
         if g is not None and isinstance(arg, Tensor) and arg.requires_grad
     )
-    return [begin, *trace.ops[mark:], Op(events.GRADIENTS, (name, pairs), (), (), False)]
+    return [begin, *trace.ops[mark:], Op(events.GRADIENTS, (names, pairs), (), (), False)]
 
 
 def _stand_in(recorder: Recorder, arg: Any, varying: set[Slot]) -> Any:

@@ -1,5 +1,6 @@
 """From a trace to the graph of one row's step."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -7,18 +8,27 @@ import torch
 from cellfuse.capture import trace as events
 from cellfuse.capture.context import Context, NoRule, View
 from cellfuse.capture.foreign import lower_foreign
+from cellfuse.capture.integers import INTEGERS, Integers
 from cellfuse.capture.invariants import Feed, fill_of
 from cellfuse.capture.rows import Batch, Value, local
-from cellfuse.capture.rules import EXACT, RULES, VIEWS
+from cellfuse.capture.rules import RULES, VIEWS
 from cellfuse.capture.trace import Op, Slot, Trace, facts, slot, written
 from cellfuse.errors import Refusal
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Step
-from cellfuse.ir.node import Node, Role, Shape, walk
+from cellfuse.ir.node import Node, Role, Shape
 
 MAX_OPS = 5000
 FLOATS = (torch.float32, torch.float64)
 _PLAIN_STATE = "Carry everything that changes in `state`."
+_NO_BRANCHES = "Use `torch.where` instead of `if`, `.item()` or indexing by a mask."
+_TELLING = {
+    "_local_scalar_dense": ("a branch on a tensor, or `.item()`, hands its values to Python", _NO_BRANCHES),
+    "native_batch_norm": (
+        "`batch_norm` in training mixes the rows of the batch",
+        "Use LayerNorm, or apply it before `scan`.",
+    ),
+}
 
 
 class Layout(NamedTuple):
@@ -33,7 +43,7 @@ class Captured(NamedTuple):
     step: Step  # its inputs are the leaves of x, then one for each feed
     feeds: tuple[Feed, ...]
     recipes: dict[Slot, Op]
-    layouts: tuple[Layout, ...]
+    layouts: tuple[Layout, ...]  # an output beyond these is the alarm of `cellfuse.capture.integers`
     dtype: torch.dtype  # that the loop computes in
     is_random: bool
     varying: frozenset[Slot]
@@ -61,6 +71,7 @@ class _Lowering:
         self.batch = Batch(0) if trace.rows > 1 else None
         is_wide = any(dtype is torch.float64 for _, dtype in trace.metas)
         self.dtype = torch.float64 if is_wide else torch.float32
+        self.integers = Integers(self.cx, self.dtype)
         self.made_with_grad: set[Slot] = set()
         self.unwritable: set[Slot] = set()  # memory with an alias that we don't follow
         self.unavailable: set[Slot] = set()
@@ -71,17 +82,24 @@ class _Lowering:
         trace, cx = self.trace, self.cx
         ports = [self._port(i, Role.TOKEN, i) for i in range(trace.inputs)]
         state = [self._port(trace.inputs + i, Role.STATE, i) for i in range(trace.states)]
-        for op, (file, line) in zip(trace.ops, trace.places):
+        for index, (op, (file, line)) in enumerate(zip(trace.ops, trace.places)):
             cx.op, where = op, f"{file}:{line}"
             try:
                 self._event(op) if isinstance(op.func, str) else self._op(op, where)
             except Refusal as refusal:
+                if telling := _telling_op(trace, index):
+                    raise Refusal(*_TELLING[telling], where) from None
                 subject = "" if isinstance(op.func, str) else f"`{facts(op.func).name}` "
                 raise Refusal(subject + refusal.problem, refusal.remedy, where) from None
         self._check_results()
         new = [views.squeeze(self._leaving(out, self.batch)) for out in trace.next]
         batches = [cx.value(y).batch if cx.varies(y) else self.batch for y in trace.ys]
         ys = [views.squeeze(self._leaving(y, batch)) for y, batch in zip(trace.ys, batches)]
+        for leaf, node, out in zip(state, new, trace.next):
+            self.integers.guard(leaf, cx.dtype(out))
+            self.integers.guard(node, cx.dtype(out))
+        alarm = self.integers.alarm()
+        ys += [] if alarm is None else [alarm]
         inputs = (*ports, *map(views.squeeze, cx.invariants.feeds.values()))
         return Captured(
             Step(inputs, tuple(state), tuple(new), tuple(ys)),
@@ -108,7 +126,7 @@ class _Lowering:
             if cx.dtype(before) != cx.dtype(after):
                 change = f"{cx.dtype(before)} to {cx.dtype(after)}"
                 raise Refusal(f"it changes the state from {change}", "Give `init` the dtype of the result.")
-            if cx.dtype(before) not in (*FLOATS, torch.bool):
+            if cx.dtype(before) not in (*FLOATS, *INTEGERS, torch.bool):
                 raise Refusal(f"its state is {cx.dtype(before)}", "Keep the state in float32 or float64.")
         root = cx.invariants.root
         edited = [new for old, new in zip(given, trace.next) if old in cx.invariants.stale]
@@ -130,6 +148,9 @@ class _Lowering:
         cx, about = self.cx, facts(op.func)
         operands, targets = list(op.operands()), written(op.func, op.args, op.kwargs)
         if not self.unavailable.isdisjoint(operands):
+            if about.is_view:  # autograd saving it
+                self.unavailable.update(filter(None, op.outs))
+                return
             raise Refusal("uses an op's internal result")
         for root in map(cx.invariants.root, targets):
             if root in self.trace.outside and not self._is_fresh(root):
@@ -176,7 +197,7 @@ class _Lowering:
         if about.reads_values and (about.name not in ("index", "gather") or masks):
             raise Refusal(
                 "hands a tensor's values to Python, or gives a shape that depends on them",
-                "Use `torch.where` instead of `if`, `.item()` or indexing by a mask.",
+                _NO_BRANCHES,
             )
         if any(isinstance(arg, torch.Generator) for arg in (*op.args, *dict(op.kwargs).values())):
             raise Refusal("draws from a generator of its own", "Use torch's default generator.")
@@ -211,39 +232,22 @@ class _Lowering:
         kwargs = {key: value for key, value in op.kwargs if key not in about.written}
         if name not in ("cat", "stack") and any(0 in cx.shape(x) for x in operands):
             raise Refusal("works on an empty tensor")
-        if name in RULES and not self._is_integer_maths(op, name, operands):
+        has_integers = self.integers.are_involved(op)
+        if name in RULES and (not has_integers or self.integers.can_follow(op, name)):
             try:
                 result = RULES[name](cx, *op.args, **kwargs)
-                return [result] if isinstance(result, Value) else list(result)
             except NoRule:
                 problem += " for these arguments"
+            else:
+                results = [result] if isinstance(result, Value) else list(result)
+                if has_integers and not name.endswith("_like"):
+                    self.integers.guard_results(op, name, results[0].node)
+                return results
         elif name in RULES:
-            problem = f"`{about.name}` computes in integers"
+            problem += " for integers"
         if about.written == ("self",) and hasattr(getattr(torch.ops.aten, name, None), op.func._overloadname):
             op = op._replace(func=getattr(getattr(torch.ops.aten, name), op.func._overloadname))
         return lower_foreign(cx, op, problem, where)
-
-    def _is_integer_maths(self, op: Op, name: str, operands: list[Slot]) -> bool:
-        """The loop holds integers as floats, which is exact only for those that it counts itself."""
-        cx = self.cx
-
-        def is_integer(x: Slot | None) -> bool:
-            return x is not None and not cx.dtype(x).is_floating_point and cx.dtype(x) is not torch.bool
-
-        makes_integers = is_integer(op.outs[0])
-        if not makes_integers and (cx.result_dtype() is not torch.bool or not any(map(is_integer, operands))):
-            return False
-        varying = [cx.value(x).node for x in operands if cx.varies(x)]
-        if not any(node.role is Role.STATE for node in walk(varying)):
-            return bool(varying) and fill_of(op) is None
-        if not makes_integers:
-            return False
-        is_count = name in ("sum", "cumsum") and cx.dtype(op.args[0]) is torch.bool
-        is_own = all(cx.varies(x) and not self._is_input(x) for x in operands if is_integer(x))
-        return not (is_count or (name in EXACT and is_own and cx.result_dtype().itemsize >= 4))
-
-    def _is_input(self, x: Slot) -> bool:
-        return not any(node.role is Role.STATE for node in walk([self.cx.value(x).node]))
 
     def _in_grad_mode(self, op: Op, value: Value) -> Value:
         if op.grad or not self.trace.grad:
@@ -282,22 +286,30 @@ class _Lowering:
             raise Refusal(op.args[0])
         if op.func == events.READ and cx.varies(op.args[0]):
             raise Refusal(f"`{op.args[1]}` hands a tensor's values to Python", "Keep to torch operations.")
+        if op.func == events.RECOMPUTED and cx.varies(op.args[0]):
+            cx.wrap(op.args[0], lambda node: build.pointwise("recomputed", node))
         if op.func == events.BACKWARD:
-            if not cx.varies(op.args[0]):
+            if not all(map(cx.varies, op.args)):
                 raise Refusal("a custom Function takes a varying tensor but returns a constant")
-            output = cx.value(op.args[0])
-            self.cotangents.append(build.cotangent(len(self.cotangents), output.node.shape))
-            cx.values[op.outs[0]] = output._replace(node=self.cotangents[-1])  # type: ignore[index]
+            # One backward serves all outputs, so they count as one value, end to end.
+            outputs = [cx.value(name) for name in op.args]
+            self.cotangents.append(
+                build.cotangent(len(self.cotangents), (sum(v.node.size for v in outputs),))
+            )
+            cx.values.update(zip(op.outs, _parts(self.cotangents[-1], outputs)))  # type: ignore[arg-type]
         if op.func == events.GRADIENTS:
-            name, pairs = op.args
-            output = cx.value(name)
-            gradients = [self._gradient(x, g, output) for x, g in pairs]
-            node = build.surrogate(output.node, self.cotangents[-1], gradients)
-            if name in cx.invariants.bases:
-                self.unwritable |= {name, cx.invariants.root(name)}
-                del cx.invariants.bases[name]
-            cx.values[name] = output._replace(node=node)
-            self.made_with_grad.add(name)
+            names, pairs = op.args
+            outputs = [cx.value(name) for name in names]
+            gradients = [self._gradient(x, g, outputs[0]) for x, g in pairs]
+            joined = views.cat([views.reshape(v.node, (v.node.size,)) for v in outputs], 0)
+            for name, value in zip(
+                names, _parts(build.surrogate(joined, self.cotangents[-1], gradients), outputs)
+            ):
+                if name in cx.invariants.bases:
+                    self.unwritable |= {name, cx.invariants.root(name)}
+                    del cx.invariants.bases[name]
+                cx.values[name] = value
+                self.made_with_grad.add(name)
 
     def _gradient(self, x: Slot, g: Slot, output: Value) -> tuple[Node, Node]:
         """An input of a custom Function and its gradient, in one shape."""
@@ -308,3 +320,21 @@ class _Lowering:
             raise Refusal("a custom Function returns a gradient that is not one for each row")
         value, gradient = (views.expand(cx.aligned(t, shape, batch), local(shape, batch)) for t in (x, g))
         return value, gradient
+
+
+def _parts(joined: Node, likes: list[Value]) -> list[Value]:
+    starts = itertools.accumulate((like.node.size for like in likes), initial=0)
+    return [
+        like._replace(node=views.view(joined, like.node.shape, views.dense(like.node.shape, start)))
+        for like, start in zip(likes, starts)
+    ]
+
+
+def _telling_op(trace: Trace, index: int) -> str | None:
+    """The op that a user would blame, if it is on the same line as the refused one but comes later."""
+    for op, place in zip(trace.ops[index:], trace.places[index:]):
+        if place != trace.places[index]:
+            break
+        if not isinstance(op.func, str) and (name := facts(op.func).name) in _TELLING:
+            return name
+    return None

@@ -22,6 +22,7 @@ from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
 _BUILT_IN = frozenset({0, 1, -1, 2, -2, 3, 0.5, -0.5, math.inf, -math.inf})
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_DETACH = torch.ops.aten.detach.default
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "__repr__"}
 _AUTOGRAD = {
     "register_hook",
@@ -39,7 +40,16 @@ _thread = threading.local()
 
 def is_recording() -> bool:
     """Whether the caller is part of a step that is being recorded, and so must keep to torch ops."""
-    return getattr(_thread, "is_recording", False)
+    return getattr(_thread, "recorder", None) is not None
+
+
+def recomputed(tensor: Tensor) -> Tensor:
+    """Return `tensor`. Inside a step, also mark it as never saved: backward computes it again."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"recomputed takes a tensor, not {type(tensor).__name__}")
+    if is_recording():
+        _thread.recorder.note(events.RECOMPUTED, (_thread.recorder.slot_of(tensor),))
+    return tensor
 
 
 @dataclass
@@ -62,6 +72,7 @@ class Recorder(TorchDispatchMode):
         self.applications: list[Application] = []
         self._borrowed: set[Slot] = set()  # slots whose memory existed before the step
         self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._retired: list[Tensor] = []  # alive, so that their ids stay theirs
         self._random_state: Tensor | None = None
         self._base: FrameType | None = None
         for tensor in (*x, *state):
@@ -73,13 +84,13 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        outer = is_recording()
-        self._base, _thread.is_recording = sys._getframe(2), True
+        outer = getattr(_thread, "recorder", None)
+        self._base, _thread.recorder = sys._getframe(2), self
         try:
             with _MethodWatcher(self), self:
                 yield
         finally:
-            self._base, _thread.is_recording = None, outer
+            self._base, _thread.recorder = None, outer
 
     def rewind_generator(self) -> None:
         if self._random_state is not None:
@@ -122,6 +133,8 @@ class Recorder(TorchDispatchMode):
         if about.is_composite:  # under inference_mode, ops such as `linear` arrive whole
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func is _DETACH and self._has_just_made(args[0]):
+            return self._hand_over(args[0], func(args[0]))
         scalars = about.scalars
         frozen = tuple([self._freeze(arg, name in scalars) for name, arg in zip(about.parameters, args)])
         named = tuple([(name, self._freeze(arg, name in scalars)) for name, arg in kwargs.items()])
@@ -142,6 +155,19 @@ class Recorder(TorchDispatchMode):
             self._find_application()
         self.note(func, frozen, named, outs)
         return result
+
+    def _has_just_made(self, tensor: Tensor) -> bool:
+        """Torch detaches the result of a factory such as `zeros` if anybody else holds it, as we do."""
+        last = self.trace.ops[-1] if self.trace.ops else None
+        if last is None or isinstance(last.func, str) or not facts(last.func).is_factory:
+            return False
+        return self.trace.tensors[last.outs[0].index] is tensor  # type: ignore[union-attr]
+
+    def _hand_over(self, old: Tensor, new: Tensor) -> Tensor:
+        self.slots[id(new)] = own = self.slots[id(old)]
+        self._retired.append(old)
+        self.trace.tensors[own.index] = new
+        return new
 
     def _freeze(self, arg: Any, is_scalar: bool) -> Any:
         if isinstance(arg, Tensor):
@@ -189,6 +215,11 @@ class _MethodWatcher(TorchFunctionMode):
         elif name in _AUTOGRAD:
             what = "assigning to a tensor's attribute" if name == "__set__" else f"`{name}`"
             self.recorder.note(events.UNSUPPORTED, (f"{what} cannot be used inside a compiled step",))
+        elif (
+            func is torch.nn.functional.one_hot and (classes := (*args, kwargs.get("num_classes", -1))[1]) > 0
+        ):
+            # Torch's own checks the range of its input through `.item()`; `scatter` checks it too.
+            return args[0].new_zeros(*args[0].shape, classes).scatter(-1, args[0].unsqueeze(-1), 1)
         elif func is torch.lstm:  # oneDNN would hide the cell in one opaque op
             with _mkldnn_lock:
                 enabled = torch._C._get_mkldnn_enabled()

@@ -50,8 +50,9 @@ def _slots(item: Any) -> Iterator[Slot]:
 # Events. Their `args` are:
 READ = "read"  # (tensor, method): Python looked at the values
 UNSUPPORTED = "unsupported"  # (reason,)
-BACKWARD = "backward"  # (output,): a custom Function's backward begins; `outs` is the gradient it gets
-GRADIENTS = "gradients"  # (output, ((input, gradient), ...)): that backward ends
+RECOMPUTED = "recomputed"  # (tensor,): it is not to be saved for backward
+BACKWARD = "backward"  # the outputs of a custom Function, whose backward begins; `outs` are their gradients
+GRADIENTS = "gradients"  # (outputs, ((input, gradient), ...)): that backward ends
 
 
 class Facts(NamedTuple):
@@ -66,6 +67,7 @@ class Facts(NamedTuple):
     is_random: bool
     reads_values: bool
     is_composite: bool
+    is_factory: bool
 
 
 @functools.cache
@@ -84,6 +86,7 @@ def facts(func: Any) -> Facts:
         torch.Tag.nondeterministic_seeded in tags and "attention" not in name,
         torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
         torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"),
+        name != "_to_copy" and any(a.name == "pin_memory" for a in schema.arguments),
     )
 
 

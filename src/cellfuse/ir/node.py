@@ -37,9 +37,10 @@ _FUNCTIONS = (
     *("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc", "sqrt"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
 )
-# The number of operands of each pointwise op. `single` rounds to float32; `copy` gives a view storage.
+# The number of operands of each pointwise op. `single` rounds to float32; `copy` gives a view storage;
+# `recomputed` marks a value that is never saved.
 POINTWISE = {
-    **dict.fromkeys(("neg", "abs", "copy", "detach", "single", *ROUNDINGS, *_FUNCTIONS), 1),
+    **dict.fromkeys(("neg", "abs", "copy", "detach", "recomputed", "single", *ROUNDINGS, *_FUNCTIONS), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "pow", "atan2", "fmod"), 2),
     **dict.fromkeys(COMPARISONS, 2),
     "where": 3,

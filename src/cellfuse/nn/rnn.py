@@ -79,7 +79,7 @@ class _Fused(nn.RNNBase):
         is_batched = is_packed or input.dim() == 3
         x, timeline, reset = self._check_input(input, lengths, reset)
         network = self._network()
-        state = None if hx is None else self._check_state(hx, network.forms[0], timeline.rows, is_batched)
+        state = None if hx is None else self._check_state(hx, network.forms[0], timeline, is_batched)
         others = [*(state or ()), *(weight for weights in network.weights for weight in weights.values())]
         layers.check_alike(x, others)
 
@@ -136,14 +136,14 @@ class _Fused(nn.RNNBase):
             timeline = Timeline.padded(steps, rows, check_lengths(lengths, steps, rows))
         return x, timeline, check_reset(reset, timeline.steps, timeline.rows, batch_first, x.device)
 
-    def _check_state(self, hx: Any, form: Form, rows: int, is_batched: bool) -> list[Tensor]:
+    def _check_state(self, hx: Any, form: Form, timeline: Timeline, is_batched: bool) -> list[Tensor]:
         """The leaves, each [layers × directions, B, size]. The messages are torch's, which programs match."""
         is_pair = self.mode == "LSTM"
         state = list(hx) if is_pair else [hx]
         if len(state) != len(form.state_sizes) or not all(isinstance(leaf, Tensor) for leaf in state):
             raise RuntimeError(f"hx must be {'a pair of tensors, (h_0, c_0)' if is_pair else 'a tensor'}")
         rank = 3 if is_batched else 2
-        if any(leaf.dim() != rank for leaf in state):
+        if not timeline.is_packed and any(leaf.dim() != rank for leaf in state):
             ranks = ", ".join(f"{leaf.dim()}-D" for leaf in state)
             names, found = ("hx and cx", f"({ranks}) tensors") if is_pair else ("hx", f"{ranks} tensor")
             kind = "batched 3-D" if is_batched else "unbatched 2-D"
@@ -151,7 +151,9 @@ class _Fused(nn.RNNBase):
         state = state if is_batched else [leaf.unsqueeze(1) for leaf in state]
         for i, (leaf, size) in enumerate(zip(state, form.state_sizes)):
             message = f"Expected hidden{f'[{i}]' if is_pair else ''} size {{}}, got {{}}"
-            self.check_hidden_size(leaf, (self.num_layers * (1 + self.bidirectional), rows, size), message)
+            self.check_hidden_size(
+                leaf, (self.num_layers * (1 + self.bidirectional), timeline.rows, size), message
+            )
         return state
 
 

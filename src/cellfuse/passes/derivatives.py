@@ -40,6 +40,7 @@ RULES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "neg": lambda g, y, x: (-g,),
     "abs": lambda g, y, x: (g * ((x > 0) - (x < 0)),),
     "copy": lambda g, y, x: (g,),
+    "recomputed": lambda g, y, x: (g,),
     "single": lambda g, y, x: (op("single", g),),
     "exp": lambda g, y, x: (g * y,),
     "expm1": lambda g, y, x: (g * (y + 1),),

@@ -150,5 +150,5 @@ def _through_reduction(node: Node, g: Node) -> Node:
 
 def erase(program: Program) -> Program:
     """Drop the nodes that only steer gradients."""
-    marks = ("detach", "surrogate")
+    marks = ("detach", "recomputed", "surrogate")
     return program.mapped(build.rewrite(program.roots, lambda n, args: args[0] if n.op in marks else None))

@@ -61,10 +61,13 @@ def choose_tape(step: Step, gradients: Program) -> Tape:
     read += [new for state, new in updates.items() if state in needed]
     large = blown_up(nodes)
     costly = [n for n in nodes if n.op == "matmul" or (n.op in REDUCTIONS and n.args[0] in large)]
+    marks = tuple(node for node in walk(step.roots) if node.op == "recomputed")
+    marked = {views.unwrap(n)[0] for n in forward_program(step._replace(state=(), outputs=marks), {}).roots}
     tape: Tape = {}
     # Wide values first, so that they keep the alignment of the record.
     for node in sorted(_smallest_cut(nodes, costly, read), key=lambda node: -node.size):
-        tape[node] = record_size(tape)
+        if node not in marked:
+            tape[node] = record_size(tape)
     return tape
 
 

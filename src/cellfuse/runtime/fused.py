@@ -8,6 +8,7 @@ from torch import Tensor
 from cellfuse.backends import reference
 from cellfuse.backends.llvm import target
 from cellfuse.capture.rows import from_rows
+from cellfuse.errors import Refusal
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import Node
 from cellfuse.passes.resets import with_resets
@@ -67,6 +68,10 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
             values[node] = (
                 y.clone() if lengths is None else choose_rows(torch.arange(steps)[:, None] < lengths, y, None)
             )
+    if len(captured.step.outputs) > len(captured.layouts) and values[captured.step.outputs[-1]].any():
+        raise Refusal(
+            "its integers grow too large for the loop's floats", "Use float64, or smaller integers."
+        )
     ys = []
     for i, (node, layout) in enumerate(zip(captured.step.outputs, captured.layouts)):
         y = from_rows(values[node], layout.batch, layout.shape)

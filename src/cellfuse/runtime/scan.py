@@ -104,7 +104,11 @@ def _run(call: Call, options: Options) -> Results:
             raise
         observer.report(survey.undo)
         return plain.finish()
-    ys, state = run_fused(call, look, loop, options)
+    try:
+        ys, state = run_fused(call, look, loop, options)
+    except Refusal as refusal:
+        options.fall_back(refusal)
+        return PlainLoop(call).finish()
     return ys, plain.results[0].y_structure, state
 
 

@@ -122,7 +122,10 @@ def _logit(x: Node, eps: Node | None = None) -> Node:
 _SETTINGS = ("approximate", "rounding_mode", "decimals")
 
 FORMULAS: dict[str, Callable[..., Node]] = {
-    **{name: functools.partial(op, name) for name in POINTWISE.keys() - {"copy", "detach", "single"}},
+    **{
+        name: functools.partial(op, name)
+        for name in POINTWISE.keys() - {"copy", "detach", "recomputed", "single"}
+    },
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
