@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("oracle")
 
 def pytest_configure(config):
     """Keep the run's kernels out of the user's cache, unless a folder was chosen."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if "CELLFUSE_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="cellfuse-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)

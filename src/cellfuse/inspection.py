@@ -38,7 +38,8 @@ def explain(module_or_step: Any, /, *args: Any, **kwargs: Any) -> str:
     snapshot = Snapshot(module_or_step)
     with observer.listening() as events, torch.random.fork_rng(devices=[]):
         module_or_step(*args, **kwargs) if is_module else scan(module_or_step, *args, **kwargs)
-    lines, sources, count = [], {}, 0
+    lines, count = [], 0
+    sources: dict[str, tuple[str, str]] = {}
     for event in events:
         if isinstance(event, Refusal):
             lines += ["Runs as the plain loop: " + str(event), ""]

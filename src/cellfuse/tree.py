@@ -77,7 +77,7 @@ def unflatten(structure: Structure, leaves: Iterable[Tensor]) -> Any:
 
 
 def _build(structure: Structure, leaves: Iterator[Tensor]) -> Any:
-    kind = structure.kind
+    kind: Any = structure.kind
     if kind is Tensor:
         return next(leaves)
     if kind is type(None):

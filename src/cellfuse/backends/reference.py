@@ -4,7 +4,7 @@ It runs the parts of a step that lie outside the loop, and the loop itself when 
 is asked for. Every value is [T or 1, B or 1, *shape].
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from cellfuse.ir import build, views
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import COMPARISONS, POINTWISE, Node, Role, walk
 
-_SPECIAL = {
+_SPECIAL: dict[str, Callable[..., Tensor]] = {
     "single": lambda x: x.float().to(x.dtype),
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
 }

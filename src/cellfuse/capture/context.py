@@ -150,7 +150,7 @@ class Context:
         self.values[root] = new
 
     def _adopt(self, root: Slot, slot: Slot, batch: Batch | None) -> None:
-        """Varying data is about to land in a part of an invariant, as in `out = zeros(B, H); out[:, 0] = ...`."""
+        """Varying data is about to land in part of an invariant, as in `z = zeros(B, H); z[:, 0] = x`."""
         for candidate in self.candidates(self.shape(root)) if batch else [None]:
             self.values[root] = Value(self.invariants.place(root, candidate), candidate, self.shape(root))
             try:

@@ -55,7 +55,7 @@ class Integers:
             self._alarms[views.squeeze(build.reduce("sum", unsafe, range(len(node.shape))))] = None
 
     def guard_results(self, op: Op, name: str, result: Node) -> None:
-        """Guard an op's result, and its operands: a large one can hide behind a small result, as in `n % 7`."""
+        """Guard an op's result and operands: a large one can hide behind a small result, as in `n % 7`."""
         cx = self.cx
         self.guard(result, cx.result_dtype())
         if name in ("remainder", "fmod", "floor_divide", "div"):  # constants can hide there too

@@ -4,6 +4,7 @@ Torch has already computed them while the step was recorded, with their autograd
 the graph as inputs: shared by all rows, or one part for each row, as their use shows.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -144,18 +145,19 @@ class Invariants:
                 earlier = after_reshape(shape, batch, self.shape(source))
             except Refusal:
                 return None
-            return views.reshape(self.place(source, earlier), local(shape, batch))
+            node = views.reshape(self.place(source, earlier), local(shape, batch))
+            return None if views.unwrap(node)[0].op == "copy" else node  # torch has made that copy already
         return None
 
-    def recipes(self) -> dict[Slot, Op]:
-        """The ops to run again for inputs whose tensor the step went on to overwrite."""
+    def recipes(self, is_lost: Callable[[Slot], bool]) -> dict[Slot, Op] | None:
+        """The ops that compute the inputs again when some tensors are lost; None if that cannot be done."""
         found: dict[Slot, Op] = {}
-        pending = [feed.slot for feed in self.feeds if feed.slot and self.root(feed.slot) in self.stale]
+        pending = [feed.slot for feed in self.feeds if feed.slot and is_lost(feed.slot)]
         while pending:
             slot = pending.pop()
-            if self.root(slot) in self._edited:
-                raise Refusal("a tensor is changed in place before and after it meets the state")
-            if self.root(slot) in self.stale:
+            if self.root(slot) in self._edited or (is_lost(slot) and slot not in self.producers):
+                return None
+            if is_lost(slot) and slot not in found:
                 found[slot] = self.producers[slot]
                 pending += found[slot].operands()
         return found
@@ -176,17 +178,24 @@ def call(op: Op, tensor_of: Any, numbers: list[float]) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
-def fetch(feed: Feed, trace: Trace, recipes: dict[Slot, Op]) -> Tensor:
-    """The tensor for an input of the graph; [B, ...] if it has a part for each row."""
+def fetch(
+    feeds: Sequence[Feed], known: Callable[[Slot], Tensor], recipes: dict[Slot, Op], numbers: list[float]
+) -> list[Tensor]:
+    """The tensors for the inputs of the graph; [B, ...] where they have a part for each row."""
+    made: dict[Slot | None, Tensor] = {}
 
     def tensor_of(slot: Slot) -> Tensor:
         if slot not in recipes:
-            return trace.tensors[slot.index]
-        op = recipes[slot]
-        with torch.set_grad_enabled(op.grad):
-            return call(op, tensor_of, trace.numbers)[op.outs.index(slot)]
+            return known(slot)
+        if slot not in made:
+            op = recipes[slot]
+            with torch.set_grad_enabled(op.grad):
+                made.update(zip(op.outs, call(op, tensor_of, numbers)))
+        return made[slot]
 
-    if feed.slot is None:
-        return torch.tensor(trace.numbers, dtype=torch.float64, device="cpu")
-    tensor = tensor_of(feed.slot)
-    return tensor if feed.batch is None else rows_first(tensor, feed.batch)
+    def fed(slot: Slot | None, batch: Batch | None) -> Tensor:
+        if slot is None:
+            return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        return tensor_of(slot) if batch is None else rows_first(tensor_of(slot), batch)
+
+    return [fed(*feed) for feed in feeds]

@@ -42,7 +42,8 @@ class Layout(NamedTuple):
 class Captured(NamedTuple):
     step: Step  # its inputs are the leaves of x, then one for each feed
     feeds: tuple[Feed, ...]
-    recipes: dict[Slot, Op]
+    recipes: dict[Slot, Op]  # for feeds whose tensor the step went on to overwrite
+    origins: dict[Slot, Op] | None  # for all feeds, from the tensors outside the step alone
     layouts: tuple[Layout, ...]  # an output beyond these is the alarm of `cellfuse.capture.integers`
     dtype: torch.dtype  # that the loop computes in
     is_random: bool
@@ -101,10 +102,19 @@ class _Lowering:
         alarm = self.integers.alarm()
         ys += [] if alarm is None else [alarm]
         inputs = (*ports, *map(views.squeeze, cx.invariants.feeds.values()))
+        invariants, outside = cx.invariants, set(trace.outside)
+        recipes = invariants.recipes(lambda x: invariants.root(x) in invariants.stale)
+        if recipes is None:
+            raise Refusal("it changes a tensor in place both before and after that tensor meets the state")
+        reads_values = any(
+            op.func == events.READ if isinstance(op.func, str) else facts(op.func).reads_values
+            for op in trace.ops
+        )
         return Captured(
             Step(inputs, tuple(state), tuple(new), tuple(ys)),
             tuple(cx.invariants.feeds),
-            cx.invariants.recipes(),
+            recipes,
+            None if reads_values else invariants.recipes(lambda x: x not in outside),
             tuple(Layout(cx.shape(y), batch, cx.dtype(y)) for y, batch in zip(trace.ys, batches)),
             self.dtype,
             self.is_random,
@@ -153,7 +163,7 @@ class _Lowering:
                 return
             raise Refusal("uses an op's internal result")
         for root in map(cx.invariants.root, targets):
-            if root in self.trace.outside and not self._is_fresh(root):
+            if root in self.trace.outside and not self.trace.is_fresh(root):
                 raise Refusal("changes a tensor from outside the step", _PLAIN_STATE)
         if op.grad and not targets:
             self.made_with_grad.update(filter(None, op.outs))
@@ -173,9 +183,8 @@ class _Lowering:
                 cx.invariants.bases[out] = op.args[0]
                 cx.value(out)  # refuses now what it would refuse later, at this op's line
             return
-        for out, value in zip(op.outs, self._apply_rule(op, operands, where), strict=False):
-            if out is None:
-                continue
+        results = self._apply_rule(op, operands, where)
+        for out, value in ((out, value) for out, value in zip(op.outs, results) if out):
             if value is None:
                 self.unavailable.add(out)
             elif targets:
@@ -184,12 +193,6 @@ class _Lowering:
                 cx.values[out] = self._finished(op, out, value)
                 if about.is_view:
                     self.unwritable |= {out, cx.invariants.root(op.args[0])}
-
-    def _is_fresh(self, root: Slot) -> bool:
-        """`torch.tensor(...)` makes its result unseen, and then announces it."""
-        return any(
-            op.func is torch.ops.aten.lift_fresh.default and op.args[0] is root for op in self.trace.ops
-        )
 
     def _check_varying(self, op: Op, operands: list[Slot]) -> None:
         about = facts(op.func)

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cellfuse.capture import trace as events
+from cellfuse.capture.script import Writer
 from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
 
 # Numbers that select a simpler formula are part of the graph. All others are passed at run time.
@@ -39,16 +40,25 @@ _thread = threading.local()
 
 
 def is_recording() -> bool:
-    """Whether the caller is part of a step that is being recorded, and so must keep to torch ops."""
-    return getattr(_thread, "recorder", None) is not None
+    """Whether the caller is part of a step that is being watched, and so must keep to torch ops."""
+    return getattr(_thread, "depth", 0) > 0
+
+
+@contextmanager
+def inside_step() -> Iterator[None]:
+    _thread.depth = getattr(_thread, "depth", 0) + 1
+    try:
+        yield
+    finally:
+        _thread.depth -= 1
 
 
 def recomputed(tensor: Tensor) -> Tensor:
     """Return `tensor`. Inside a step, also mark it as never saved: backward computes it again."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"recomputed takes a tensor, not {type(tensor).__name__}")
-    if is_recording():
-        _thread.recorder.note(events.RECOMPUTED, (_thread.recorder.slot_of(tensor),))
+    if is_recording() and has_torch_function((tensor,)):
+        return handle_torch_function(recomputed, (tensor,), tensor)
     return tensor
 
 
@@ -70,10 +80,13 @@ class Recorder(TorchDispatchMode):
         self.trace = Trace(len(x), len(state), rows, torch.is_grad_enabled())
         self.slots: dict[int, Slot] = {}
         self.applications: list[Application] = []
+        self.script = Writer([*x, *state])
+        self.ending: Hashable = None
+        self.accounted = 0  # the ops up to here ran inside calls that the script has
         self._borrowed: set[Slot] = set()  # slots whose memory existed before the step
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._retired: list[Tensor] = []  # alive, so that their ids stay theirs
-        self._random_state: Tensor | None = None
+        self.random_state: Tensor | None = None
         self._base: FrameType | None = None
         for tensor in (*x, *state):
             self.new_slot(tensor)
@@ -84,17 +97,21 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        outer = getattr(_thread, "recorder", None)
-        self._base, _thread.recorder = sys._getframe(2), self
+        self._base = sys._getframe(2)
         try:
-            with _MethodWatcher(self), self:
+            with inside_step(), _MethodWatcher(self), self:
                 yield
         finally:
-            self._base, _thread.recorder = None, outer
+            self._base = None
+
+    def finish(self, ys: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+        self.script.is_complete &= self.accounted == len(self.trace.ops)
+        self.ending = self.script.before(None, (ys, state), None)
+        self.trace.ys, self.trace.next = tuple(map(self.slot_of, ys)), tuple(map(self.slot_of, state))
 
     def rewind_generator(self) -> None:
-        if self._random_state is not None:
-            torch.set_rng_state(self._random_state)
+        if self.random_state is not None:
+            torch.set_rng_state(self.random_state)
 
     def restore_tensors(self) -> None:
         for tensor, saved in reversed(self._overwritten):
@@ -141,8 +158,8 @@ class Recorder(TorchDispatchMode):
         for tensor in written(func, args, kwargs):
             if self.slots[id(tensor)] in self._borrowed:
                 self._overwritten.append((tensor, tensor.clone()))
-        if about.is_random and self._random_state is None:
-            self._random_state = torch.get_rng_state()
+        if about.is_random and self.random_state is None:
+            self.random_state = torch.get_rng_state()
 
         result = func(*args, **kwargs)
 
@@ -200,7 +217,7 @@ class Recorder(TorchDispatchMode):
 
 
 class _MethodWatcher(TorchFunctionMode):
-    """Sees the few tensor methods that never become an ATen op."""
+    """Writes the script, and sees the few tensor methods that never become an ATen op."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -209,7 +226,20 @@ class _MethodWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        recorder, kwargs = self.recorder, kwargs or {}
+        script, start = recorder.script, len(recorder.trace.ops)
+        script.is_complete &= start == recorder.accounted
+        key = script.before(func, args, kwargs)
+        result = self._call(func, args, kwargs)
+        recorder.accounted = len(recorder.trace.ops)
+        script.after(key, func, result, recorder.accounted > start)
+        return result
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if func is recomputed:
+            self.recorder.note(events.RECOMPUTED, (self.recorder.slot_of(args[0]),))
+            return args[0]
         if name in _READS:
             self.recorder.note(events.READ, (self.recorder.slot_of(args[0]), name))
         elif name in _AUTOGRAD:

@@ -124,6 +124,10 @@ class Trace:
     ys: tuple[Slot, ...] = ()
     next: tuple[Slot, ...] = ()
 
+    def is_fresh(self, outside: Slot) -> bool:
+        """`torch.tensor(...)` makes its result unseen, and then announces it."""
+        return any(op.func is torch.ops.aten.lift_fresh.default and op.args[0] is outside for op in self.ops)
+
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two traces that lower to the same graph."""
         return (

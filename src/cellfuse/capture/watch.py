@@ -3,7 +3,9 @@
 A `Snapshot` walks the Python objects that a step can reach and keeps a shallow copy of each.
 """
 
+import ctypes
 import functools
+import pickle
 import random
 import sys
 import types
@@ -22,11 +24,12 @@ MAX_ITEMS = 256  # of a larger container, only the length and the last items are
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Tensor, torch.nn.Parameter})
 _TRUSTED = frozenset({"torch", "numpy", "cellfuse", *sys.stdlib_module_names})
 _MISSING = object()
+_MT19937_BYTES = 624 * 4 + 4
 
 
 class Snapshot:
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.is_partial = False  # whether something reachable could not be looked into
+        self.is_partial = False  # whether it reaches a generator, whose progress cannot be seen
         self._dicts: list[tuple[dict, dict]] = []
         self._empty: list[Any] = []
         self._probes: list[tuple[str, Callable[[], Any], Any, Callable[[Any], Any] | None]] = []
@@ -35,13 +38,10 @@ class Snapshot:
             self._watch("NumPy's random generator", _numpy_state, None)
         seen: set[int] = set()
         queue = deque([step, *global_module_hooks()])
-        while queue:
+        while queue and len(self._dicts) + len(self._probes) < MAX_OBJECTS:
             item = queue.popleft()
             if id(item) in seen:
                 continue
-            if len(seen) == MAX_OBJECTS:
-                self.is_partial = True
-                break
             seen.add(id(item))
             for child in self._visit(item):
                 kind = type(child)
@@ -82,11 +82,14 @@ class Snapshot:
 
     def _visit(self, item: Any) -> Any:
         """Start watching `item`, and return the objects that it refers to."""
+        if isinstance(item, torch.nn.Module) and _is_trusted(type(item)):
+            members = vars(item)
+            if not (members["_forward_hooks"] or members["_forward_pre_hooks"] or "forward" in members):
+                return members["_modules"].values()  # its own code keeps no state in Python
         if isinstance(item, dict) and len(item) <= MAX_ITEMS:
             self._dicts.append((item, dict(item)))
             return item.values()
         if isinstance(item, (list, deque, set, dict)):
-            self.is_partial |= len(item) > MAX_ITEMS
             restore = functools.partial(item.__setitem__, slice(None)) if isinstance(item, list) else None
             whole = restore if len(item) <= MAX_ITEMS else None
             return self._watch(f"a {type(item).__name__}", functools.partial(_items, item), whole)
@@ -120,7 +123,7 @@ class Snapshot:
         elif isinstance(item, np.random.Generator):
             self._watch("a NumPy random generator", lambda: repr(item.bit_generator.state), None)
         elif isinstance(item, np.random.RandomState):
-            self._watch("a NumPy random generator", lambda: _numpy_state(item), None)
+            self._watch("a NumPy random generator", lambda: pickle.dumps(item.get_state(legacy=False)), None)
         elif type(item) is random.Random:
             self._watch("a `random.Random`", item.getstate, item.setstate)
         elif type(item).__name__ == "count":
@@ -197,11 +200,11 @@ def _items(container: Any) -> list[Any]:
     return [len(container), *(container[-8:] if isinstance(container, list) else ())]
 
 
-def _numpy_state(generator: Any = np.random) -> bytes:
-    state = generator.get_state(legacy=False)
-    inner = state["state"]
-    key = inner["key"][:4].tobytes() + str(inner["pos"]).encode() if "key" in inner else repr(inner).encode()
-    return key + bytes([state.get("has_gauss", 0)])
+def _numpy_state() -> bytes | str:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is np.random.MT19937:  # asking it for its state takes as long as a short call
+        return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    return repr(generator.state)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -27,7 +27,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -109,7 +109,7 @@ class Node:
     """Build nodes through `cellfuse.ir.build` and `cellfuse.ir.views`, which keep them in normal form."""
 
     __slots__ = ("__weakref__", "args", "attr", "op", "shape", "size")
-    _known: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Hashable, Node]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     op: str

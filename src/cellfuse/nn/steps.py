@@ -52,9 +52,7 @@ def rnn_relu(x: Tensor, state: State, w: Weights) -> State:
     return ((_from_input(x, w) + _from_state(state[0], w)).relu(),)
 
 
-STEPS: dict[str, Callable[[Tensor, State, Weights], State]] = dict(
-    zip(GATES, (lstm, gru, rnn_tanh, rnn_relu))
-)
+STEPS: dict[str, Callable[..., State]] = dict(zip(GATES, (lstm, gru, rnn_tanh, rnn_relu)))
 
 
 class Form(NamedTuple):
@@ -103,10 +101,8 @@ def graph(form: Form) -> tuple[Step, tuple[str, ...]]:
     recorder = Recorder([x], state, rows=2)
     with recorder.watching():
         new = STEPS[form.mode](x, state, weights)
-    trace = recorder.trace
-    trace.next = tuple(map(recorder.slot_of, new))
-    trace.ys = trace.next[:1]
-    captured = lower(trace)
+    recorder.finish(new[:1], new)
+    captured = lower(recorder.trace)
     by_slot = {recorder.slot_of(tensor): name for name, tensor in weights.items()}
     names = ["x", *(by_slot[feed.slot] for feed in captured.feeds if feed.slot)]
     parts = split(captured.step, ())

@@ -143,7 +143,7 @@ def _cycles(load: Load, machine: Machine, problem: Problem, teams: int, members:
     if members > 1:
         step += load.barriers * _BARRIER + rows * load.operands * itemsize / _EXCHANGE
     step += rows * load.other_weights / members / (2 * lanes)
-    once = _FORK * (teams * members > 1)
+    once: float = _FORK * (teams * members > 1)
     # Every team reads all the weights, and in training sums gradients of its own for them.
     once += (
         (load.loop_weights + load.other_weights)

@@ -114,8 +114,8 @@ class _Builder:
                     in_memory(base)[0] + (base not in earlier and base.op != "input") for base in bases
                 )
                 times[node] = (level, 0)
-                key = (operands, tuple(m.k for m in node.attr), node if len(node.shape) > 1 else None)
-                products[level].setdefault(key, Product([])).parts.append(node)
+                kin = (operands, tuple(m.k for m in node.attr), node if len(node.shape) > 1 else None)
+                products[level].setdefault(kin, Product([])).parts.append(node)
                 self.stored.add(node)
             else:
                 own = _own_writes(node, max(times[arg] for arg in node.args))

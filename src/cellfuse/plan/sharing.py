@@ -13,6 +13,8 @@ from cellfuse.plan.schedule import Phase, Product, Schedule, Stage
 
 # Outside the loop there are many tokens to share out, which is better than slivers of a narrow product.
 MIN_SHARED_WIDTH = 128
+# A buffer, the width by which workers own their parts of it (None: they don't), and whether it is written.
+_Touch = tuple[object, int | None, bool]
 
 
 def share(schedule: Schedule) -> Schedule:
@@ -68,9 +70,11 @@ def _is_unitwise(phase: Phase) -> bool:
 
 def _place_barriers(phases: list[Phase], repeats: int) -> None:
     """Workers meet before a phase that touches what another worker has touched since they last met."""
-    pending: list[tuple[object, int | None, bool]] = []
+    pending: list[_Touch] = []
     for phase in phases * repeats:
-        touched = [(buffer, phase.width if own else None, False) for buffer, own in phase.reads()]
+        touched: list[_Touch] = [
+            (buffer, phase.width if own else None, False) for buffer, own in phase.reads()
+        ]
         for target, own in phase.writes():
             if isinstance(target, (Node, Next)) or (
                 isinstance(target, Gradient) and target.of.role is Role.ROW

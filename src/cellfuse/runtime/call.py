@@ -130,8 +130,15 @@ class Result:
 
 
 def run_step(call: Call, x: Sequence[Tensor], state: Sequence[Tensor]) -> Result:
-    """Call the step on leaves, and tell `(y, state)` from a bare state."""
-    returned = call.step(tree.unflatten(call.x_structure, x), tree.unflatten(call.state_structure, state))
+    return check_result(call, invoke(call, x, state))
+
+
+def invoke(call: Call, x: Sequence[Tensor], state: Sequence[Tensor]) -> Any:
+    return call.step(tree.unflatten(call.x_structure, x), tree.unflatten(call.state_structure, state))
+
+
+def check_result(call: Call, returned: Any) -> Result:
+    """Tell `(y, state)` from a bare state."""
     new = tree.match(call.state_structure, returned)
     if new is not None:
         y = new[0] if new else None

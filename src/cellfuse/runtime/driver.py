@@ -87,8 +87,8 @@ class Binder:
             or tensor.numel() != size * math.prod(leading)
         ):
             raise RuntimeError(
-                f"cellfuse expected a {self.dtype} CPU tensor with leading axes {list(leading)} and {size} elements "
-                f"beyond them; got {tensor.dtype} {list(shape)} on {tensor.device}"
+                f"cellfuse expected a {self.dtype} CPU tensor with leading axes {list(leading)} and {size} "
+                f"elements beyond them; got {tensor.dtype} {list(shape)} on {tensor.device}"
             )
         if not tensor.is_contiguous() or tensor.is_neg():
             tensor = self._with_dense_rows(tensor.resolve_neg(), rank)
@@ -132,8 +132,8 @@ class Run:
         words = [
             *abi.Header(
                 self.threads, plan.teams, plan.group_rows, plan.block_steps, timeline.steps, timeline.rows,
-                job.reverse, timeline.is_packed, team_stride, worker_stride, 0, 0, 0, 0, job.seed, starts, order,
-                base, base + teams_at, base + workers_at, *saved,
+                job.reverse, timeline.is_packed, team_stride, worker_stride, 0, 0, 0, 0, job.seed,
+                starts, order, base, base + teams_at, base + workers_at, *saved,
             )
         ]  # fmt: skip
         for key in signature.tensors:

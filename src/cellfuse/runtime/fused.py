@@ -47,7 +47,7 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
 
     known: dict[Node, Tensor] = {}
     if early or late:
-        scope = reference.Scope(dtype, range(steps), rows, seed, look.trace.numbers)
+        scope = reference.Scope(dtype, range(steps), rows, seed, look.numbers)
         valid = [*map(without_padding, call.xs), *look.feeds]
         known = {n: reference.lift(n, t) for n, t in zip(captured.step.inputs, valid) if n.op == "input"}
         known.update(zip(early, reference.evaluate(early, known, scope)))

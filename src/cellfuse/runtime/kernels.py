@@ -17,10 +17,16 @@ from cellfuse.runtime import cache
 _lock = threading.RLock()  # LLVM's context is not safe for several threads
 _loaded: dict[str, list[int]] = {}
 
-if hasattr(os, "register_at_fork"):
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # a fork must not catch another thread inside LLVM
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_renew_lock
+    )
 
 
 class Kernel(NamedTuple):
@@ -33,7 +39,7 @@ def prepare(target: Target, itemsize: int) -> None:
     library = Library(target, itemsize)
     names = list(library.names.values())
     with _lock:
-        for name, address in zip(names, _load(f"library {itemsize}", target, library.source, names)):
+        for name, address in zip(names, load(f"library {itemsize}", target, library.source, names)):
             jit.define(name, address)
 
 
@@ -48,18 +54,20 @@ def build(blueprint: Blueprint, target: Target) -> Kernel:
     description = f"{settings}\n{show(blueprint.program)}"
     with _lock:
         prepare(target, blueprint.itemsize)
-        (address,) = _load(description, target, lambda: kernel.emit(blueprint, target), [kernel.ENTRY])
+        (address,) = load(description, target, lambda: kernel.emit(blueprint, target), [kernel.ENTRY])
     return Kernel(Signature.of(blueprint), threads.launcher(address))
 
 
-def _load(description: str, target: Target, generate: Callable[[], Module], exports: list[str]) -> list[int]:
+def load(description: str, target: Target, generate: Callable[[], Module], exports: list[str]) -> list[int]:
+    """The addresses of `exports`. `generate` runs only if no cache has code of this `description`."""
     name = cache.key(f"LLVM {jit.version()} {target}\n{description}")
-    if name not in _loaded:
-        entry = cache.read(name)  # a line that lists the imports, then the object file
-        if entry is None:
-            module = generate()
-            entry = " ".join(module.imports).encode() + b"\n" + jit.compile_object(str(module), target)
-            cache.write(name, entry)
-        imports, _, code = entry.partition(b"\n")
-        _loaded[name] = jit.load(code, imports.decode().split(), exports, target)
-    return _loaded[name]
+    with _lock:
+        if name not in _loaded:
+            entry = cache.read(name)  # a line that lists the imports, then the object file
+            if entry is None:
+                module = generate()
+                entry = " ".join(module.imports).encode() + b"\n" + jit.compile_object(str(module), target)
+                cache.write(name, entry)
+            imports, _, code = entry.partition(b"\n")
+            _loaded[name] = jit.load(code, imports.decode().split(), exports, target)
+        return _loaded[name]

@@ -109,7 +109,7 @@ def _run(call: Call, options: Options) -> Results:
     except Refusal as refusal:
         options.fall_back(refusal)
         return PlainLoop(call).finish()
-    return ys, plain.results[0].y_structure, state
+    return ys, look.y_structure, state
 
 
 def _without_steps(call: Call, survey: Survey) -> Results:

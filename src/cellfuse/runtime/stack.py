@@ -17,7 +17,7 @@ _CHUNK_TOKENS = 1024  # at least, as each layer has to fetch its weights again f
 
 
 class Layer(NamedTuple):
-    """A loop with one output. Above the first layer, input `below` is the previous output and is given as None."""
+    """A loop with one output. Above the first layer, input `below` is None: it gets the last output."""
 
     loop: Loop
     tensors: Tensors  # its inputs, then its initial states

@@ -4,22 +4,25 @@ The watched steps are those of the plain loop. If the step is refused, the loop 
 its side effects are exactly those of a loop that was never watched.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
+from cellfuse import tree
+from cellfuse.capture import script
 from cellfuse.capture.functions import record_backwards
 from cellfuse.capture.invariants import fetch
 from cellfuse.capture.lower import FLOATS, Captured, lower
 from cellfuse.capture.private import is_plain
-from cellfuse.capture.record import Recorder
-from cellfuse.capture.trace import Trace
+from cellfuse.capture.record import Recorder, inside_step
+from cellfuse.capture.trace import Slot, Trace
 from cellfuse.capture.watch import Snapshot
 from cellfuse.errors import Refusal
 from cellfuse.passes.outside import Split, split
-from cellfuse.runtime.call import Call, Result, run_step
+from cellfuse.runtime.call import Call, Result, check_result, invoke
 from cellfuse.runtime.plain import PlainLoop
 
 MAX_REMEMBERED = 512
@@ -36,42 +39,58 @@ class Lowered:
 _remembered: dict[Any, Lowered] = {}
 
 
-@dataclass
-class Look:
-    """One watched step."""
+class Look(NamedTuple):
+    """What a call needs to run a step as a kernel."""
 
-    trace: Trace
     lowered: Lowered
     feeds: list[Tensor]
-    change: str | None
+    numbers: list[float]
+    y_structure: tree.Structure
 
 
-@dataclass
+class _Known(NamedTuple):
+    """What a script leads to."""
+
+    look: Look  # without feeds
+    names: dict[Slot, int]  # of the tensors from outside the step
+    constants: dict[Slot, Tensor]  # those that `torch.tensor` made from the script's own numbers
+
+
+class _Watched(NamedTuple):
+    recorder: Recorder
+    snapshot: Snapshot
+
+
 class Survey:
-    loop: PlainLoop
-    _traces: list[tuple[Recorder, Snapshot]] = field(default_factory=list)
+    def __init__(self, loop: PlainLoop) -> None:
+        self.loop, self.call = loop, loop.call
+        self._watched: list[_Watched] = []
 
     def run(self) -> Look:
         """Raises `Refusal` if the step cannot be compiled. Otherwise torch's generator is as it was."""
-        look = self._look()
-        is_doubtful = look.change or not look.lowered.is_confirmed or self._traces[0][1].is_partial
+        opening = self._opening()
+        if script.is_known(opening) and (look := self._follow(opening)):
+            return look
+        look, change = self._look()
+        first = self._watched[0]
+        is_doubtful = change or not look.lowered.is_confirmed or first.snapshot.is_partial
         if is_doubtful and self.loop.remaining:
-            first, look = look, self._look()
-            if look.change or not _agree(first, look):
-                changed = look.change or first.change
-                problem = (
-                    f"it changes {changed} at each step" if changed else "it does something else at each step"
-                )
-                raise Refusal(problem, _KEEP_IN_STATE, _where(look.trace))
-            look.lowered.is_confirmed = True
-        elif look.change:
-            raise Refusal(f"it changes {look.change}", _KEEP_IN_STATE, _where(look.trace))
-        self._traces[0][0].rewind_generator()
+            second, later_change = self._look()
+            if later_change or not self._agree(look, second, change is not None):
+                change = later_change or change
+                self._refuse(f"it changes {change}" if change else "it does something else at each step")
+            look = second if change else look
+            look.lowered.is_confirmed = second.lowered.is_confirmed = True
+        elif change:
+            self._refuse(f"it changes {change}")
+        if look.lowered.is_confirmed and not change and not first.snapshot.is_partial:
+            self._publish(opening, look)
+        first.recorder.rewind_generator()
         return look
 
     def undo(self) -> None:
         """For when no loop is going to run."""
-        for recorder, snapshot in reversed(self._traces):
+        for recorder, snapshot in reversed(self._watched):
             recorder.restore_tensors()
             recorder.rewind_generator()
             snapshot.restore()
@@ -80,40 +99,119 @@ class Survey:
         # Copies, so that a step which works in place leaves the caller's tensors to the kernel.
         x, state = [leaf.clone() for leaf in x], [leaf.clone() for leaf in state]
         recorder = Recorder(x, state, call.rows)
-        self._traces.append((recorder, Snapshot(call.step)))
+        self._watched.append(_Watched(recorder, Snapshot(call.step)))
         with recorder.watching():
-            result = run_step(call, x, state)
-        recorder.trace.ys = tuple(map(recorder.slot_of, result.ys))
-        recorder.trace.next = tuple(map(recorder.slot_of, result.state))
+            returned = invoke(call, x, state)
+        result = check_result(call, returned)
+        recorder.finish(result.ys, result.state)
         return result
 
-    def _look(self) -> Look:
+    def _refuse(self, problem: str) -> NoReturn:
+        places = self._watched[0].recorder.trace.places
+        raise Refusal(problem, _KEEP_IN_STATE, "{}:{}".format(*places[0]) if places else "")
+
+    def _look(self) -> tuple[Look, str | None]:
+        """Record the next step. Also returns what it changed outside its state."""
         self.loop.advance(self.record)
-        recorder, snapshot = self._traces[-1]
+        recorder, snapshot = self._watched[-1]
         trace = recorder.trace
-        replaced: list[tuple[Tensor, Tensor]] = []
+        replaced: list[Tensor] = []
 
         def is_recomputed(old: Any, new: Any) -> bool:
             """A hook may set a weight anew at each step, as pruning does, if it never reads the old one."""
-            is_swap = isinstance(old, Tensor) and isinstance(new, Tensor) and id(old) not in recorder.slots
-            replaced.append((old, new))
-            return is_swap and id(new) in recorder.slots
+            replaced.append(new)
+            return isinstance(old, Tensor) and id(old) not in recorder.slots and id(new) in recorder.slots
 
         change = snapshot.change(is_recomputed)
+        recorder.script.is_complete &= not (replaced or recorder.applications)
         if recorder.applications:
             if change:  # applying a Function again might repeat that change
-                raise Refusal(f"it changes {change}", _KEEP_IN_STATE, _where(trace))
+                self._refuse(f"it changes {change}")
             record_backwards(recorder)
         lowered = _lowered(trace)
-        if not change and any(recorder.slots[id(new)] in lowered.captured.varying for _, new in replaced):
+        captured = lowered.captured
+        if not change and any(recorder.slots[id(new)] in captured.varying for new in replaced):
             change = "an attribute that holds a tensor"
-        feeds = [fetch(feed, trace, lowered.captured.recipes) for feed in lowered.captured.feeds]
+        feeds = fetch(captured.feeds, lambda slot: trace.tensors[slot.index], captured.recipes, trace.numbers)
         if not all(map(is_plain, feeds)):
             raise Refusal("it uses a sparse tensor, a tensor subclass, or one that is not on the CPU")
-        is_rows_first = all(layout.batch in (None, (0, 1, 1)) for layout in lowered.captured.layouts)
-        if self.loop.call.lengths is not None and not is_rows_first:
+        if self.call.lengths is not None and any(y.batch not in (None, (0, 1, 1)) for y in captured.layouts):
             raise Refusal("with lengths, the rows of y must be its first axis")
-        return Look(trace, lowered, feeds, change)
+        return Look(lowered, feeds, trace.numbers, self.loop.results[0].y_structure), change
+
+    def _agree(self, a: Look, b: Look, has_filled_a_cache: bool) -> bool:
+        def parameters(trace: Trace) -> set[int]:
+            return {id(t) for t in (trace.tensors[slot.index] for slot in trace.outside) if t.requires_grad}
+
+        def equal(x: Tensor, y: Tensor) -> bool:
+            return x is y or (x.shape == y.shape and bool(((x == y) | ((x != x) & (y != y))).all()))
+
+        first, second = (recorder for recorder, _ in self._watched)
+        before, after = first.random_state, second.random_state
+        is_reseeded = before is not None and after is not None and torch.equal(before, after)
+        uses_the_same = repr(a.numbers) == repr(b.numbers) and parameters(first.trace) == parameters(
+            second.trace
+        )
+        graphs = [(look.lowered.captured.step, look.lowered.captured.layouts) for look in (a, b)]
+        return (
+            graphs[0] == graphs[1]
+            and (has_filled_a_cache or uses_the_same)
+            and not is_reseeded
+            and all(map(equal, a.feeds, b.feeds))
+        )
+
+    def _opening(self) -> Hashable:
+        """All that a step is given."""
+        call = self.call
+        return (
+            call.x_structure,
+            call.state_structure,
+            tuple([(x.shape[1:], x.stride()[1:], x.dtype, x.requires_grad) for x in call.xs]),
+            tuple(map(script.describe, call.init)),
+            call.lengths is None,
+            call.reset is None,
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+        )
+
+    def _publish(self, opening: Hashable, look: Look) -> None:
+        recorder = self._watched[0].recorder
+        writer, trace = recorder.script, recorder.trace
+        if not writer.is_complete or look.lowered.captured.origins is None:
+            return
+        ending = look.y_structure, recorder.ending
+        outside = {slot: trace.tensors[slot.index] for slot in trace.outside}
+        names = {
+            slot: writer.names.numbers[id(t)] for slot, t in outside.items() if id(t) in writer.names.numbers
+        }
+        constants = {slot: t.clone() for slot, t in outside.items() if slot not in names}
+        if all(map(trace.is_fresh, constants)):
+            writer.publish(opening, ending, _Known(look._replace(feeds=[]), names, constants))
+
+    def _follow(self, opening: Hashable) -> Look | None:
+        call, count = self.call, len(self.call.xs)
+
+        def ending(returned: Any, names: script.Names) -> Hashable:
+            result = check_result(call, returned)
+            return result.y_structure, names.call(None, (result.ys, result.state), None)
+
+        snapshot = Snapshot(call.step)
+        if snapshot.is_partial:
+            return None
+        with inside_step():
+            followed = script.follow(
+                opening, lambda given: invoke(call, given[:count], given[count:]), ending
+            )
+        if followed is None or snapshot.change(lambda old, new: False):
+            snapshot.restore()
+            return None
+        look, names, constants = followed.payload
+        captured = look.lowered.captured
+
+        def tensor_of(slot: Slot) -> Tensor:
+            return followed.tensors[names[slot]] if slot in names else constants[slot]
+
+        return look._replace(feeds=fetch(captured.feeds, tensor_of, captured.origins, look.numbers))
 
 
 def _lowered(trace: Trace) -> Lowered:
@@ -129,25 +227,3 @@ def _lowered(trace: Trace) -> Lowered:
             _remembered.pop(oldest, None)
         _remembered[key] = found
     return found
-
-
-def _where(trace: Trace) -> str:
-    return "{}:{}".format(*trace.places[0]) if trace.places else ""
-
-
-def _agree(a: Look, b: Look) -> bool:
-    def parameters(trace: Trace) -> set[int]:
-        return {id(t) for t in (trace.tensors[slot.index] for slot in trace.outside) if t.requires_grad}
-
-    def equal(x: Tensor, y: Tensor) -> bool:
-        return x is y or (x.shape == y.shape and bool(((x == y) | ((x != x) & (y != y))).all()))
-
-    first, second = a.lowered.captured, b.lowered.captured
-    return (
-        (first.step, first.layouts) == (second.step, second.layouts)
-        and (
-            a.change is not None
-            or (repr(a.trace.numbers) == repr(b.trace.numbers) and parameters(a.trace) == parameters(b.trace))
-        )
-        and all(map(equal, a.feeds, b.feeds))
-    )

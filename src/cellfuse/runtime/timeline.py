@@ -42,7 +42,8 @@ class Timeline:
             or counts.sum() != len(data)
         ):
             raise RuntimeError(
-                f"batch_sizes of a PackedSequence must be positive, never grow, and add up to its {len(data)} tokens"
+                "batch_sizes of a PackedSequence must be positive, never grow, "
+                f"and add up to its {len(data)} tokens"
             )
         timeline = Timeline(len(counts), int(counts[0]))
         timeline.is_packed, timeline.leading = True, (len(data),)

@@ -48,7 +48,8 @@ def take(size: int) -> Block:
     for block in list(_idle.values()):
         if size <= block.size <= 4 * size + _HUGE_PAGE and (best is None or block.size < best.size):
             best = block
-    return (best and _idle.pop(best.address, None)) or Block(size)
+    claimed = None if best is None else _idle.pop(best.address, None)
+    return claimed or Block(size)
 
 
 def give_back(block: Block) -> None:

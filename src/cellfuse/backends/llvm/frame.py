@@ -15,9 +15,9 @@ from cellfuse.plan.kernel import Blueprint
 class Moment(NamedTuple):
     """One step of the current block."""
 
-    index: Value  # in the block, in the order of the forward pass
+    position: Value  # in the block, in the order of the forward pass
     time: Value
-    count: Value  # how many rows of the group have this step; they are the first ones
+    live: Value  # how many rows of the group have this step; they are the first ones
     offset: Value  # the tokens of the block before it
     start: Value  # the tokens of the whole call before it
 
@@ -122,10 +122,10 @@ class Frame:
 
     def neighbour(self, moment: Moment, direction: int) -> Moment:
         """The step before or after. Beyond the block it has no rows."""
-        index = moment.index + direction
+        index = moment.position + direction
         inside = (index >= 0) & (index < self.length)
-        found = self.moment(inside.select(index, moment.index))
-        return found._replace(count=inside.select(found.count, 0))
+        found = self.moment(inside.select(index, moment.position))
+        return found._replace(live=inside.select(found.live, 0))
 
     def caller_row(self, row: Value) -> Value:
         """Which row of the caller's tensors a row of the group is."""
@@ -141,7 +141,7 @@ class Frame:
         if moment is not None and space is Space.BLOCK:
             row = moment.offset + row
         elif moment is not None and space is Space.CARRY:
-            row = (moment.index & 1) * self["group_rows"] + row
+            row = (moment.position & 1) * self["group_rows"] + row
         stride = 0 if space is Space.LOCAL else self.records[space]
         return self.bases[space] + row * stride + (offset + window.offset), stride
 

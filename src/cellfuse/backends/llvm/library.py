@@ -156,9 +156,9 @@ class Library:
 
         totals = {cell: _pairwise_sum([chain[cell].value for chain in sums]) for cell in cells}
         for has_addend in fn.switch(addend.exists.cast("zext", "i64"), (0, 1)):
-            for (r, c), total in totals.items():
-                extra = (addend + (addend_stride * r + c * lanes)).load(lanes) if has_addend else None
-                (result + (result_stride * r + c * lanes)).store(total if extra is None else total + extra)
+            for (y, x), total in totals.items():
+                extra = (addend + (addend_stride * y + x * lanes)).load(lanes) if has_addend else None
+                (result + (result_stride * y + x * lanes)).store(total if extra is None else total + extra)
         return name
 
     def _pack(self, fn: Function) -> None:

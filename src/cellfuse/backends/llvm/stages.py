@@ -39,8 +39,8 @@ def _enter(frame: Frame, stage: Stage) -> None:
         saved[node], record = record, record + node.size
     with fn.loop(0, frame.length) as i:
         moment = frame.moment(i)
-        first = frame.neighbour(moment, -stage.direction).count
-        low, high = frame.share((moment.count - first).at_least(0))
+        first = frame.neighbour(moment, -stage.direction).live
+        low, high = frame.share((moment.live - first).at_least(0))
         with fn.loop(first + low, first + high) as row:
             index = frame.block * frame["rows"] + frame.first_row + row
             checkpoint, caller_row = frame.pointer("checkpoints") + index * record, frame.caller_row(row)
@@ -54,7 +54,7 @@ def _enter(frame: Frame, stage: Stage) -> None:
 
 def _phase(frame: Frame, stage: Stage, phase: Phase, moment: Moment | None) -> None:
     """For the rows of one step or, without a moment, for all tokens of the block."""
-    fn, count = frame.fn, frame.tokens if moment is None else moment.count
+    fn, count = frame.fn, frame.tokens if moment is None else moment.live
     if phase.barrier:
         frame.meet_team()
     # Every other step takes the weights backward, starting with those that are still in cache.
@@ -121,7 +121,7 @@ def _sweeps(
     if moment is None:
         with fn.loop(0, frame.length) as i:
             step = frame.moment(i)
-            own = (rows[0] - step.offset).at_least(0), (rows[1] - step.offset).at_most(step.count)
+            own = (rows[0] - step.offset).at_least(0), (rows[1] - step.offset).at_most(step.live)
             _sweeps(frame, stage, phase, step, own, units)
         return
     following = frame.neighbour(moment, stage.direction)
@@ -153,7 +153,7 @@ def _address(
     if isinstance(buffer, Next):
         is_kept = buffer.of in abi.carried(blueprint)
         leaving = _row_of(frame, buffer, caller_row) if is_kept else frame.discard
-        return (row < following.count).select(frame.buffer(buffer.of, following, row)[0], leaving)
+        return (row < following.live).select(frame.buffer(buffer.of, following, row)[0], leaving)
     if isinstance(buffer, Node) and buffer in blueprint.buffers.places:
         return frame.buffer(buffer, moment, row)[0]
     source = buffer.of if isinstance(buffer, Gradient) else buffer

@@ -116,7 +116,8 @@ class SweepEmitter:
         )
         first = self.fn.value(flat).cast("trunc", "i32")
         elements = first.splat(type.lanes) + self.fn.vector(range(type.lanes), I32)
-        bits = randomness.bits(*(key.splat(type.lanes) for key in self.keys[node.attr]), elements)
+        low, high = (key.splat(type.lanes) for key in self.keys[node.attr])
+        bits = randomness.bits(low, high, elements)
         return bits.cast("sitofp", type.scalar) * 2.0**-randomness.BITS
 
 

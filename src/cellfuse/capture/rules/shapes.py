@@ -25,8 +25,12 @@ def narrowed(cx: Context, value: Value, dim: int, start: int, length: int, step:
     return Value(views.narrow(value.node, axis, start, length, step), value.batch, shape)
 
 
+def _with_defaults(op: Op, *defaults: Any) -> tuple[Any, ...]:
+    return op.args[1:] + defaults[len(op.args) - 1 :]
+
+
 def _slice(cx: Context, value: Value, op: Op, i: int, shape: Shape) -> Value:
-    dim, start, end, step = (*op.args[1:], *(0, None, None, 1)[len(op.args) - 1 :])
+    dim, start, end, step = _with_defaults(op, 0, None, None, 1)
     return narrowed(cx, value, dim, slice(start, end).indices(value.shape[dim])[0], shape[dim], step)
 
 
@@ -36,7 +40,7 @@ def _split(cx: Context, value: Value, op: Op, i: int, shape: Shape) -> Value:
 
 
 def _select(cx: Context, value: Value, op: Op, i: int, shape: Shape) -> Value:
-    dim, index = (*op.args[1:], *(0, i)[len(op.args) - 1 :])  # `unbind` has no index
+    dim, index = _with_defaults(op, 0, i)  # `unbind` has no index
     return cx.reshaped(narrowed(cx, value, dim, index % value.shape[dim], 1), shape)
 
 
