@@ -42,7 +42,7 @@ class Block:
         self.address: int = self.bytes.ctypes.data
 
 
-def take(size: int) -> Block:
+def take(size: int, name: str = "workspace") -> Block:
     """A block that nobody else has until `give_back`."""
     best = None
     for block in list(_idle.values()):
@@ -62,9 +62,9 @@ def give_back(block: Block) -> None:
             excess -= oldest.size
 
 
-def lease(count: int, dtype: torch.dtype) -> Tensor:
+def lease(count: int, dtype: torch.dtype, name: str = "saved") -> Tensor:
     """A flat tensor whose memory returns to the pool when nothing refers to it any more."""
-    block = take(count * dtype.itemsize)
+    block = take(count * dtype.itemsize, name)
     window = block.bytes[: max(count, 1) * dtype.itemsize]
     weakref.finalize(window, give_back, block).atexit = False
     return torch.frombuffer(window, dtype=dtype)  # type: ignore[arg-type]
@@ -75,7 +75,7 @@ if _HAS_HUGE_PAGES:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def result(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False) -> Tensor:
+def result(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False, name: str = "result") -> Tensor:
     """An ordinary tensor for the caller to keep. A large one is faulted in by huge pages."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if _HAS_HUGE_PAGES and (size := tensor.nbytes) >= 2 * _HUGE_PAGE:
