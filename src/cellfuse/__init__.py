@@ -6,9 +6,13 @@ from cellfuse.errors import FallbackWarning, UnsupportedStep
 from cellfuse.inspection import explain
 from cellfuse.nn.cell import GRUCell, LSTMCell, RNNCell
 from cellfuse.nn.convert import convert, revert
+from cellfuse.nn.gates import get_gate, set_gate
+from cellfuse.nn.layouts import export_weights, import_weights
 from cellfuse.nn.recurrent import Recurrent
 from cellfuse.nn.rnn import GRU, LSTM, RNN
+from cellfuse.runtime.memory import track_memory
 from cellfuse.runtime.scan import scan
+from cellfuse.runtime.workspace import release_workspaces
 
 __all__ = [
     "GRU",
@@ -23,7 +27,13 @@ __all__ = [
     "cells",
     "convert",
     "explain",
+    "export_weights",
+    "get_gate",
+    "import_weights",
     "recomputed",
+    "release_workspaces",
     "revert",
     "scan",
+    "set_gate",
+    "track_memory",
 ]

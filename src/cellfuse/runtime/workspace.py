@@ -1,38 +1,53 @@
-"""Reusable buffers. Touching fresh memory costs about as much as the arithmetic done on it."""
+"""Reusable buffers. Touching fresh memory costs about as much as the arithmetic done on it.
+
+Idle blocks lie on shelves, one for each kind and size. Sizes are rounded up, so shelves are few however
+many blocks there are. Single operations on a dict or a deque are atomic, so no lock is needed; a finaliser
+or a fork could deadlock on one.
+"""
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import sys
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 MAX_IDLE_BYTES = 256 << 20
+_MAX_OVERSIZE = 4  # how many times larger than needed a reused block may be
+_PAGE = 4096
 _HUGE_PAGE = 2 << 20
 _HAS_HUGE_PAGES = sys.platform == "linux"
-# Single dict operations are atomic, so no lock is needed; a finaliser or a fork could deadlock on one.
-_idle: dict[int, "Block"] = {}
+
+# Each is told the device, name and size of a buffer, and returns what to call when its use is over.
+trackers: list[Callable[[str, str, int], Callable[[], None]]] = []
+
+# Whether blocks are leased, and their size. Leases last, and there may be thousands: if each could take
+# the workspace that the call before it gave back, each would hold that much.
+_Shelf = tuple[bool, int]
+_idle: dict[_Shelf, deque["Block"]] = {}
+_last_used: dict[_Shelf, int] = {}
+_clock = itertools.count()
 
 
 class Block:
-    __slots__ = ("address", "bytes", "size")
+    __slots__ = ("__weakref__", "address", "bytes", "shelf", "size", "untrack")
 
-    def __init__(self, size: int) -> None:
-        # Spare pages cost nothing until they are touched, and let the next, longer sequence fit.
-        step = 1 << max(size.bit_length() - 2, 12)
-        self.size = -(-max(size, 1) // step) * step
-        # In a huge page, weights are spread evenly over the sets of a cache, so that more of them stay.
-        alignment = _HUGE_PAGE if _HAS_HUGE_PAGES and size >= _HUGE_PAGE // 16 else 128
+    def __init__(self, shelf: _Shelf) -> None:
+        self.shelf, self.size = shelf, shelf[1]
+        self.untrack: Callable[[], object] | None = None
+        alignment = _HUGE_PAGE if _HAS_HUGE_PAGES and self.size >= _HUGE_PAGE else 128
         if alignment == _HUGE_PAGE:
-            self.size = -(-self.size // alignment) * alignment
             try:
                 region = mmap.mmap(-1, self.size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             except (OSError, OverflowError):
-                raise MemoryError(f"cellfuse cannot allocate a workspace of {size:,} bytes") from None
+                raise MemoryError(f"cellfuse cannot allocate a workspace of {self.size:,} bytes") from None
             with contextlib.suppress(OSError):
                 region.madvise(mmap.MADV_HUGEPAGE)
             memory = np.frombuffer(region, np.uint8)
@@ -44,30 +59,87 @@ class Block:
 
 def take(size: int, name: str = "workspace") -> Block:
     """A block that nobody else has until `give_back`."""
-    best = None
-    for block in list(_idle.values()):
-        if size <= block.size <= 4 * size + _HUGE_PAGE and (best is None or block.size < best.size):
-            best = block
-    claimed = None if best is None else _idle.pop(best.address, None)
-    return claimed or Block(size)
-
-
-def give_back(block: Block) -> None:
-    if block.size <= MAX_IDLE_BYTES:
-        _idle[block.address] = block
-    blocks = list(_idle.values())
-    excess = sum([block.size for block in blocks]) - MAX_IDLE_BYTES
-    for oldest in blocks if excess > 0 else ():
-        if excess > 0 and _idle.pop(oldest.address, None):
-            excess -= oldest.size
+    # In a huge page, weights are spread evenly over the sets of a cache, so that more of them stay.
+    unit = _HUGE_PAGE if _HAS_HUGE_PAGES and size >= _HUGE_PAGE // 16 else _PAGE
+    block = _claim((False, _rounded(size, unit)))
+    if trackers:
+        block.untrack = _track(block, "cpu", name, size)
+    return block
 
 
 def lease(count: int, dtype: torch.dtype, name: str = "saved") -> Tensor:
     """A flat tensor whose memory returns to the pool when nothing refers to it any more."""
-    block = take(count * dtype.itemsize, name)
-    window = block.bytes[: max(count, 1) * dtype.itemsize]
+    size = max(count, 1) * dtype.itemsize
+    block = _claim((True, _rounded(size, _PAGE)))
+    if trackers:
+        block.untrack = _track(block, "cpu", name, size)
+    window = block.bytes[:size]
     weakref.finalize(window, give_back, block).atexit = False
     return torch.frombuffer(window, dtype=dtype)  # type: ignore[arg-type]
+
+
+def give_back(block: Block) -> None:
+    if block.untrack:
+        block.untrack()
+        block.untrack = None
+    if block.size <= MAX_IDLE_BYTES:
+        _last_used[block.shelf] = next(_clock)
+        _idle.setdefault(block.shelf, deque()).append(block)
+        if (excess := idle_bytes() - MAX_IDLE_BYTES) > 0:
+            _drop(excess)
+
+
+def idle_bytes() -> int:
+    return sum([size * len(blocks) for (_, size), blocks in _idle.copy().items()])
+
+
+def release_workspaces() -> int:
+    """Free the idle buffers that cellfuse keeps for later calls, and return their size in bytes.
+
+    Buffers that a running call or a live graph is using are not touched, so this is safe at any time.
+    """
+    return _drop(idle_bytes())
+
+
+def _rounded(size: int, unit: int) -> int:
+    """Spare pages cost nothing until they are touched, and let the next, longer sequence fit."""
+    step = max(1 << size.bit_length() >> 2, unit)
+    return -(-size // step) * step or step
+
+
+def _claim(shelf: _Shelf) -> Block:
+    """The smallest idle block that will do, or a new one."""
+    if block := _pop(shelf):
+        return block
+    is_leased, size = shelf
+    for larger in sorted(_idle.copy()):
+        if shelf < larger <= (is_leased, _MAX_OVERSIZE * size) and (block := _pop(larger)):
+            return block
+    return Block(shelf)
+
+
+def _pop(shelf: _Shelf) -> Block | None:
+    try:
+        return _idle[shelf].pop()
+    except LookupError:
+        return None
+
+
+def _drop(wanted: int) -> int:
+    """Free at least `wanted` bytes if there are as many, from the shelves longest unused."""
+    freed = 0
+    for shelf in sorted(_idle.copy(), key=_last_used.__getitem__):
+        while freed < wanted and (block := _pop(shelf)):
+            freed += block.size
+    return freed
+
+
+def _track(owner: Any, device: str, name: str, size: int) -> Callable[[], object]:
+    """Count a buffer until the result is called, or `owner` is gone."""
+    endings = [tracker(device, name, size) for tracker in trackers.copy()]
+    untrack = weakref.finalize(owner, lambda: [end() for end in endings])
+    untrack.atexit = False
+    return untrack
 
 
 if _HAS_HUGE_PAGES:
@@ -81,4 +153,6 @@ def result(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False, name:
     if _HAS_HUGE_PAGES and (size := tensor.nbytes) >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         _madvise(tensor.data_ptr() + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+    if trackers:
+        _track(tensor.untyped_storage(), str(tensor.device), name, tensor.nbytes)
     return tensor.zero_() if zeroed else tensor
