@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cellfuse.backends import randomness
+from cellfuse.capture.private import without_autocast
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import COMPARISONS, POINTWISE, Node, Role, walk
@@ -49,7 +50,8 @@ def evaluate(roots: Sequence[Node], known: Mapping[Node, Tensor], scope: Scope) 
         if node.op == "surrogate" and node not in known:
             values[node] = _surrogate(node, values, scope)
         elif node not in values:
-            values[node] = _compute(node, [values[arg] for arg in node.args], scope)
+            with without_autocast():
+                values[node] = _compute(node, [values[arg] for arg in node.args], scope)
     return [values[root] for root in roots]
 
 

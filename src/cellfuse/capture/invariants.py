@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cellfuse.capture.private import without_autocast
 from cellfuse.capture.rows import Batch, after_reshape, local, mixes_rows, rows_first
 from cellfuse.capture.trace import Number, Op, Slot, Trace, by_name, facts
 from cellfuse.errors import Refusal
@@ -133,9 +134,14 @@ class Invariants:
         if op is None or op.grad != self.trace.grad or not op.args or not isinstance(op.args[0], Slot):
             return None
         name, source, shape = facts(op.func).name, op.args[0], self.shape(slot)
-        same_dtype = self.trace.metas[slot.index][1] == self.trace.metas[source.index][1]
-        if not same_dtype or not {self.root(slot), self.root(source)}.isdisjoint(self._edited | self.stale):
+        if not {self.root(slot), self.root(source)}.isdisjoint(self._edited | self.stale):
             return None
+        old, new = (self.trace.metas[x.index][1] for x in (source, slot))
+        if old != new:  # autocast's cast of a weight is left to the kernel, which packs it in the same pass
+            is_cast = (
+                name == "_to_copy" and self.trace.autocast and old is torch.float32 and new.is_floating_point
+            )
+            return self.place(source, batch) if is_cast else None
         if name == "expand":
             return views.expand(self.aligned(source, shape, batch), local(shape, batch))
         if (order := axis_order(op, len(shape))) is not None:
@@ -189,7 +195,7 @@ def fetch(
             return known(slot)
         if slot not in made:
             op = recipes[slot]
-            with torch.set_grad_enabled(op.grad):
+            with torch.set_grad_enabled(op.grad), without_autocast():
                 made.update(zip(op.outs, call(op, tensor_of, numbers)))
         return made[slot]
 

@@ -19,7 +19,9 @@ from cellfuse.ir.graph import Step
 from cellfuse.ir.node import Node, Role, Shape
 
 MAX_OPS = 5000
-FLOATS = (torch.float32, torch.float64)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
+_PRODUCTS = ("mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv")
 _PLAIN_STATE = "Carry everything that changes in `state`."
 _NO_BRANCHES = "Use `torch.where` instead of `if`, `.item()` or indexing by a mask."
 _TELLING = {
@@ -46,6 +48,7 @@ class Captured(NamedTuple):
     origins: dict[Slot, Op] | None  # for all feeds, from the tensors outside the step alone
     layouts: tuple[Layout, ...]  # an output beyond these is the alarm of `cellfuse.capture.integers`
     dtype: torch.dtype  # that the loop computes in
+    products: torch.dtype  # the precision that torch ran them in
     is_random: bool
     varying: frozenset[Slot]
 
@@ -72,6 +75,10 @@ class _Lowering:
         self.batch = Batch(0) if trace.rows > 1 else None
         is_wide = any(dtype is torch.float64 for _, dtype in trace.metas)
         self.dtype = torch.float64 if is_wide else torch.float32
+        # Half precision that the caller chose is a floor. A cast inside a float32 step asks for the rounding.
+        given = [*map(slot, range(trace.inputs + trace.states)), *trace.outside]
+        self.takes_halves = not is_wide and (trace.autocast or any(self.cx.dtype(x) in HALVES for x in given))
+        self.product_dtypes: set[torch.dtype] = set()
         self.integers = Integers(self.cx, self.dtype)
         self.made_with_grad: set[Slot] = set()
         self.unwritable: set[Slot] = set()  # memory with an alias that we don't follow
@@ -117,6 +124,7 @@ class _Lowering:
             None if reads_values else invariants.recipes(lambda x: x not in outside),
             tuple(Layout(cx.shape(y), batch, cx.dtype(y)) for y, batch in zip(trace.ys, batches)),
             self.dtype,
+            torch.bfloat16 if self.product_dtypes == {torch.bfloat16} else self.dtype,
             self.is_random,
             frozenset(filter(cx.varies, map(slot, range(len(trace.metas))))),
         )
@@ -133,7 +141,7 @@ class _Lowering:
         trace, cx = self.trace, self.cx
         given = [slot(trace.inputs + i) for i in range(trace.states)]
         for before, after in zip(given, trace.next):
-            if cx.dtype(before) != cx.dtype(after):
+            if cx.dtype(before) != cx.dtype(after) and not (trace.autocast and cx.dtype(after) in HALVES):
                 change = f"{cx.dtype(before)} to {cx.dtype(after)}"
                 raise Refusal(f"it changes the state from {change}", "Give `init` the dtype of the result.")
             if cx.dtype(before) not in (*FLOATS, *INTEGERS, torch.bool):
@@ -208,7 +216,11 @@ class _Lowering:
         for out in filter(None, op.outs):
             dtype = self.cx.dtype(out)
             if dtype.is_complex or (dtype.is_floating_point and dtype not in FLOATS):
-                raise Refusal(f"computes in {dtype}", "Use float32 or float64.")
+                raise Refusal(f"computes in {dtype}")
+            if dtype in HALVES and not self.takes_halves:
+                raise Refusal(f"rounds to {dtype} in a step of higher precision", "Use autocast instead.")
+        if about.name in _PRODUCTS:
+            self.product_dtypes.add(self.cx.result_dtype())
         if dict(op.kwargs).get("device") not in (None, torch.device("cpu")):
             raise Refusal("leaves the CPU")
 

@@ -1,5 +1,7 @@
 """Questions about torch's mode of operation that have no public answer."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -36,3 +38,21 @@ def is_batched(tensor: Tensor) -> bool:
 def global_module_hooks() -> list[dict]:
     registry = torch.nn.modules.module
     return [registry._global_forward_hooks, registry._global_forward_pre_hooks]
+
+
+def without_autocast() -> AbstractContextManager[object]:
+    """Much quicker to enter than `torch.autocast(enabled=False)`."""
+    return torch._C._DisableAutocast()
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast, if it is on, would make of `tensor`."""
+    if (
+        not torch._C._is_any_autocast_enabled()
+        or tensor.dtype is torch.float64
+        or not tensor.is_floating_point()
+    ):
+        return None
+    kind = tensor.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None

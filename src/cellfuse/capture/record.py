@@ -77,7 +77,9 @@ class Application:
 class Recorder(TorchDispatchMode):
     def __init__(self, x: Sequence[Tensor], state: Sequence[Tensor], rows: int) -> None:
         super().__init__()
-        self.trace = Trace(len(x), len(state), rows, torch.is_grad_enabled())
+        self.trace = Trace(
+            len(x), len(state), rows, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        )
         self.slots: dict[int, Slot] = {}
         self.applications: list[Application] = []
         self.script = Writer([*x, *state])
@@ -97,12 +99,14 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._base = sys._getframe(2)
+        self._base, is_caching = sys._getframe(2), torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # or the cast of a weight would hide the weight
         try:
             with inside_step(), _MethodWatcher(self), self:
                 yield
         finally:
             self._base = None
+            torch.set_autocast_cache_enabled(is_caching)
 
     def finish(self, ys: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         self.script.is_complete &= self.accounted == len(self.trace.ops)

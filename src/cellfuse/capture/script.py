@@ -82,7 +82,7 @@ class Names:
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Hashable:
         named = kwargs and (tuple(kwargs), self.key(tuple(kwargs.values())))
-        return func, self.key(args), named or None, torch.is_grad_enabled()
+        return func, self.key(args), named or None, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
 
 def describe(tensor: Tensor) -> Hashable:

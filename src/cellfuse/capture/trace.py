@@ -115,6 +115,7 @@ class Trace:
     states: int
     rows: int
     grad: bool
+    autocast: bool
     ops: list[Op] = field(default_factory=list)
     places: list[tuple[str, int]] = field(default_factory=list)  # the user's file and line for each op
     tensors: list[Tensor] = field(default_factory=list)
@@ -135,6 +136,7 @@ class Trace:
             self.states,
             self.rows,
             self.grad,
+            self.autocast,
             tuple(self.ops),
             tuple(self.metas),
             self.ys,

@@ -7,7 +7,11 @@ from torch import Tensor, nn
 from cellfuse.nn import layers
 from cellfuse.nn.steps import STEPS, Form, check_skip_input
 from cellfuse.runtime.options import Options
-from cellfuse.runtime.timeline import Timeline
+
+# A kernel has to pack the weights, and Python has to set it up. For a single step that pays only with
+# many rows and much arithmetic (rows × the weights of one gate); torch's own cell takes the rest.
+MIN_ROWS = 32
+MIN_WORK = 8_000_000
 
 
 class _FusedCell(nn.RNNCellBase):
@@ -31,19 +35,19 @@ class _FusedCell(nn.RNNCellBase):
         return super().extra_repr() + ", skip_input=True" * self.skip_input
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        form = Form(
-            self._mode(), self.input_size, self.hidden_size, 0, self.bias_hh is not None, self.skip_input
-        )
+        rows = input.numel() // self.input_size if self.input_size else 0
+        pays = rows >= MIN_ROWS and rows * self.hidden_size * (self.input_size + self.hidden_size) >= MIN_WORK
+        if not (pays or self.skip_input):
+            return super().forward(input, hx)
+        has_bias = self.bias_hh is not None
+        form = Form(self._mode(), self.input_size, self.hidden_size, 0, has_bias, self.skip_input)
         x, state = self._check(form, input, hx)
         weights = layers.read_weights(self, form, "")
         others = [*state, *weights.values()]
         layers.check_alike(x, others)
         network = layers.Network([form], [weights], 0, Options())
-        if layers.can_fuse(network, x, others, is_stock=True):
-            new = layers.run_fused(
-                network, x[None], [leaf[None] for leaf in state], Timeline(1, len(x)), None
-            )[1]
-            new = [leaf[0] for leaf in new]
+        if pays and layers.can_fuse(network, x, others, is_stock=True):
+            new = layers.run_step(network, x, state)
         else:
             new = list(STEPS[form.mode](x, tuple(state), weights))
         new = new if input.dim() == 2 else [leaf.squeeze(0) for leaf in new]

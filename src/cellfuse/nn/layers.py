@@ -1,6 +1,7 @@
 """Run the layers and directions of a stock module, once its arguments have been checked."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cellfuse.backends.llvm import target
+from cellfuse.backends.llvm.target import Target
+from cellfuse.capture.lower import FLOATS, HALVES
+from cellfuse.capture.private import autocast_dtype
 from cellfuse.errors import Refusal
+from cellfuse.ir.graph import Step
 from cellfuse.nn.steps import STEPS, Form, Weights, graph, weight_shapes
 from cellfuse.runtime import bridge
 from cellfuse.runtime.fused import loop_of
 from cellfuse.runtime.options import Options
-from cellfuse.runtime.pipeline import Loop
+from cellfuse.runtime.pipeline import Formats, Loop
 from cellfuse.runtime.scan import check_support, needs_torch_ops, scan
 from cellfuse.runtime.stack import Layer, run_stack
 from cellfuse.runtime.timeline import Timeline
@@ -48,7 +53,7 @@ def check_alike(x: Tensor, others: Sequence[Tensor]) -> None:
             raise RuntimeError(
                 f"input, state and weights must be on one device; found {x.device} and {tensor.device}"
             )
-        if tensor.dtype is not x.dtype and not torch.is_autocast_enabled(x.device.type):
+        if tensor.dtype is not x.dtype and not (autocast_dtype(x) and autocast_dtype(tensor)):
             raise RuntimeError(
                 f"input, state and weights must have one dtype; found {x.dtype} and {tensor.dtype}"
             )
@@ -61,9 +66,9 @@ def can_fuse(network: Network, x: Tensor, others: Sequence[Tensor], is_stock: bo
         return False
     try:
         check_support([x, *others])
-        if x.dtype not in (torch.float32, torch.float64):
-            raise Refusal(f"there is no back end for {x.dtype}", "Use float32 or float64.")
-        _loop(network.forms[0], x.dtype, False, False, target.current())
+        if x.dtype not in FLOATS:
+            raise Refusal(f"there is no back end for {x.dtype}")
+        layer_of(network, 0, False, x.dtype, autocast_dtype(x) or x.dtype, False)
     except Refusal as refusal:
         if options.insists or not is_stock:
             options.fall_back(refusal)
@@ -73,50 +78,93 @@ def can_fuse(network: Network, x: Tensor, others: Sequence[Tensor], is_stock: bo
 
 @functools.lru_cache(256)
 def _loop(
-    form: Form, dtype: torch.dtype, has_resets: bool, reverse: bool, _: target.Target
-) -> tuple[Loop, tuple[str, ...]]:
-    step, names = graph(form)
-    return loop_of(step, dtype, has_resets, reverse), names
+    step: Step, inputs: tuple[torch.dtype, ...], result: torch.dtype, resets: bool, reverse: bool, _: Target
+) -> Loop:
+    compute = result if result is torch.float64 else torch.float32
+    return loop_of(step, Formats(compute, inputs, (result,), result), resets, reverse)
+
+
+def layer_of(
+    network: Network, i: int, reverse: bool, given: torch.dtype, result: torch.dtype, resets: bool
+) -> Layer:
+    """One direction of layer `i`, with None for its input, and neither resets nor state yet."""
+    (step, names), weights = graph(network.forms[i]), network.weights[i * len(network.directions) + reverse]
+    tensors = [*map(weights.get, names)]
+    inputs = tuple([given if tensor is None else tensor.dtype for tensor in tensors])
+    return Layer(
+        _loop(step, inputs, result, resets, reverse and resets, target.current()), tensors, names.index("x")
+    )
 
 
 def run_fused(
     network: Network, x: Tensor, state: Sequence[Tensor] | None, timeline: Timeline, reset: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """`x` holds the tokens of `timeline`, and each leaf of `state` is [layers × directions, B, size]."""
-    forms, directions, options, machine = network.forms, network.directions, network.options, target.current()
-    leaves = len(forms[0].state_sizes)
+    result = autocast_dtype(x) or x.dtype
+    y, finals = _run_layers(
+        network, x, state, timeline, None if reset is None else timeline.unpad(reset), result
+    )
+    if result in HALVES:
+        return y.to(result), [final.to(result) for final in finals]
+    return y, finals
+
+
+def _run_layers(
+    network: Network,
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    timeline: Timeline,
+    reset: Tensor | None,
+    result: torch.dtype,
+) -> tuple[Tensor, list[Tensor]]:
+    count, directions, options = len(network.forms), network.directions, network.options
+    leaves, first_dtype = len(network.forms[0].state_sizes), x.dtype
     inits = (
         [(None,) * leaves] * len(network.weights) if state is None else list(zip(*map(Tensor.unbind, state)))
     )
-    flags = [] if reset is None else [timeline.unpad(reset).to(x.dtype)]
-    dtype = x.dtype
+    flags = [] if reset is None else [reset]
 
     def layer(i: int, reverse: bool, below: Tensor | None) -> Layer:
-        loop, names = _loop(forms[i], dtype, bool(flags), reverse and bool(flags), machine)
-        k = i * len(directions) + reverse
-        inputs = [below if name == "x" else network.weights[k][name] for name in names]
-        return Layer(loop, [*inputs, *flags, *inits[k]], names.index("x"))
+        loop, tensors, at = layer_of(network, i, reverse, result if i else first_dtype, result, bool(flags))
+        return Layer(
+            loop,
+            [*tensors[:at], below, *tensors[at + 1 :], *flags, *inits[i * len(directions) + reverse]],
+            at,
+        )
 
-    tensors = (x, *(state or ()), *(w for weights in network.weights for w in weights.values()))
-    is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    is_training = torch.is_grad_enabled() and any(
+        tensor.requires_grad
+        for tensors in ([x], state or (), *(w.values() for w in network.weights))
+        for tensor in tensors
+    )
     if not (is_training or network.dropout or len(directions) > 1):
-        return run_stack([layer(i, False, None if i else x) for i in range(len(forms))], timeline, options)
+        return run_stack([layer(i, False, None if i else x) for i in range(count)], timeline, options)
 
     finals: list[Tensor] = []
-    for i in range(len(forms)):
+    for i in range(count):
         x = F.dropout(x, network.dropout) if i and network.dropout else x
         passes = [(reverse, layer(i, reverse, x)) for reverse in directions]
-        # Directions that share a loop write into one output; with resets their loops differ.
-        groups = [[one] for one in passes] if flags else [passes]
         outputs = []
-        for group in groups:
+        # Directions that share a loop write into one output.
+        for loop, group in itertools.groupby(passes, lambda one: one[1].loop):
             (y,), last = bridge.run(
-                group[0][1].loop, timeline, options, [(r, own.tensors) for r, own in group]
+                loop, timeline, options, [(reverse, own.tensors) for reverse, own in group]
             )
             outputs.append(y)
             finals += last
         x = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
     return x, [torch.stack(finals[leaf::leaves]) for leaf in range(leaves)]
+
+
+def run_step(network: Network, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    """One step of one layer: from [B, size] tensors to the new state."""
+    result = autocast_dtype(x) or x.dtype
+    loop, tensors, at = layer_of(network, 0, False, x.dtype, result, False)
+    tensors = [*tensors[:at], x[None], *tensors[at + 1 :], *state]
+    return [
+        leaf.to(result)
+        for leaf in bridge.run(loop, Timeline(1, len(x)), network.options, [(False, tensors)])[1]
+    ]
 
 
 def run_plain(

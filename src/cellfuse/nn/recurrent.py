@@ -115,7 +115,7 @@ class Recurrent(nn.Module):
             for reverse in self._directions:
                 k = len(finals)
                 output, final = scan(
-                    _as_step(self.cells[k], self.hidden_size, row_inputs),
+                    as_step(self.cells[k], self.hidden_size, row_inputs),
                     (y, step_inputs),
                     starts[k],
                     lengths=lengths,
@@ -195,7 +195,7 @@ class Recurrent(nn.Module):
         return [tree.unflatten(structure, [leaf[k] for leaf in by_cell]) for k in range(len(self.cells))]
 
 
-def _as_step(cell: nn.Module, hidden_size: int, row_inputs: dict[str, Any]) -> Callable[..., Any]:
+def as_step(cell: nn.Module, hidden_size: int, row_inputs: dict[str, Any]) -> Callable[..., Any]:
     width = getattr(cell, "output_size", hidden_size)
 
     def step(inputs: tuple[Tensor, dict[str, Any]], state: Any) -> tuple[Tensor, Any]:

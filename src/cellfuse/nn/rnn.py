@@ -74,11 +74,10 @@ class _Fused(nn.RNNBase):
         is_stock = lengths is None and reset is None and not self.skip_input
         if is_stock and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
             return super().forward(input, hx)
-        self._update_flat_weights()
         is_packed = isinstance(input, PackedSequence)
         is_batched = is_packed or input.dim() == 3
         x, timeline, reset = self._check_input(input, lengths, reset)
-        network = self._network()
+        network = network_of(self)
         state = None if hx is None else self._check_state(hx, network.forms[0], timeline, is_batched)
         others = [*(state or ()), *(weight for weights in network.weights for weight in weights.values())]
         layers.check_alike(x, others)
@@ -98,17 +97,6 @@ class _Fused(nn.RNNBase):
             y = y.transpose(0, 1)
         return y, tuple(finals) if self.mode == "LSTM" else finals[0]
 
-    def _network(self) -> layers.Network:
-        form = Form(self.mode, self.input_size, self.hidden_size, self.proj_size, self.bias, self.skip_input)
-        forms, suffixes = _layout(form, self.num_layers, self.bidirectional)
-        weights = [
-            layers.read_weights(self, form, suffix) for form, own in zip(forms, suffixes) for suffix in own
-        ]
-        options = Options(self.recompute, self.algorithm, self.backend, self.strict).checked()
-        return layers.Network(
-            forms, weights, self.dropout if self.training and len(forms) > 1 else 0, options
-        )
-
     def _check_input(self, input: Any, lengths: Any, reset: Any) -> tuple[Tensor, Timeline, Tensor | None]:
         """The tokens and the resets, time first."""
         batch_first = self.batch_first
@@ -116,7 +104,7 @@ class _Fused(nn.RNNBase):
             if lengths is not None:
                 raise ValueError("a PackedSequence has its own lengths; don't pass lengths with it")
             x = input.data
-            self.check_input(x, input.batch_sizes)
+            self._check_tokens(x, input.batch_sizes)
             timeline = Timeline.packed(input)
         else:
             if input.dim() not in (2, 3):
@@ -128,13 +116,18 @@ class _Fused(nn.RNNBase):
                 input, batch_first = input.unsqueeze(1), False
                 lengths = lengths if lengths is None else torch.atleast_1d(torch.as_tensor(lengths))
                 reset = reset if reset is None else torch.as_tensor(reset).unsqueeze(-1)
-            self.check_input(input, None)
+            self._check_tokens(input, None)
             x = input.transpose(0, 1) if batch_first else input
             steps, rows, _ = x.shape
             if not steps:
                 raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
             timeline = Timeline.padded(steps, rows, check_lengths(lengths, steps, rows))
         return x, timeline, check_reset(reset, timeline.steps, timeline.rows, batch_first, x.device)
+
+    def _check_tokens(self, x: Tensor, batch_sizes: Tensor | None) -> None:
+        if x.dtype is not self._flat_weights[0].dtype:  # type: ignore[union-attr]
+            self._update_flat_weights()  # torch's check reads this list, which may be stale
+        self.check_input(x, batch_sizes)
 
     def _check_state(self, hx: Any, form: Form, timeline: Timeline, is_batched: bool) -> list[Tensor]:
         """The leaves, each [layers × directions, B, size]. The messages are torch's, which programs match."""
@@ -155,6 +148,18 @@ class _Fused(nn.RNNBase):
                 leaf, (self.num_layers * (1 + self.bidirectional), timeline.rows, size), message
             )
         return state
+
+
+def network_of(module: nn.RNNBase) -> layers.Network:
+    """The present weights and settings of one of our modules, or of torch's."""
+    skip_input, *settings = [getattr(module, name, default) for name, default in SETTINGS.items()]
+    form = Form(module.mode, module.input_size, module.hidden_size, module.proj_size, module.bias, skip_input)
+    forms, suffixes = _layout(form, module.num_layers, module.bidirectional)
+    weights = [
+        layers.read_weights(module, form, suffix) for form, own in zip(forms, suffixes) for suffix in own
+    ]
+    dropout = module.dropout if module.training and len(forms) > 1 else 0
+    return layers.Network(forms, weights, dropout, Options(*settings).checked())
 
 
 @functools.cache

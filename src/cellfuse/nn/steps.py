@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cellfuse.capture.lower import lower
+from cellfuse.capture.private import without_autocast
 from cellfuse.capture.record import Recorder
 from cellfuse.ir.graph import Step
 from cellfuse.passes.outside import split
@@ -99,7 +100,7 @@ def graph(form: Form) -> tuple[Step, tuple[str, ...]]:
     x, state = zeros(2, form.input_size), tuple(zeros(2, size) for size in form.state_sizes)
     weights = {name: zeros(shape) for name, shape in weight_shapes(form).items()}
     recorder = Recorder([x], state, rows=2)
-    with recorder.watching():
+    with without_autocast(), recorder.watching():
         new = STEPS[form.mode](x, state, weights)
     recorder.finish(new[:1], new)
     captured = lower(recorder.trace)

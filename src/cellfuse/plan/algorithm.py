@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cellfuse.plan.buffers import LINE
 from cellfuse.plan.machine import Machine
+from cellfuse.plan.precision import Precision
 from cellfuse.plan.schedule import Schedule
 
 _RESIDENT = 0.7  # the share of the second-level cache that weights can keep
@@ -76,15 +77,16 @@ class Problem(NamedTuple):
     steps: int
     rows: int
     threads: int
-    itemsize: int
+    precision: Precision
     training: bool
     algorithm: str
     recompute: bool | str
+    is_packed: bool = False  # the weights are, from an earlier call; later calls may be of any length
 
 
 def choose(load: Load, machine: Machine, problem: Problem) -> Plan:
     threads, room = problem.threads, machine.l2 * _RESIDENT
-    weight_bytes = load.loop_weights * problem.itemsize
+    weight_bytes = load.loop_weights * problem.precision.weight_bytes
     largest = max(1, min(threads, load.width // LINE))
     sizes = sorted({largest, *(size for size in (1, 2, 4, 8, 16, 32, 64) if size < largest)})
     options: dict[str, tuple[float, int, int]] = {}
@@ -104,8 +106,8 @@ def choose(load: Load, machine: Machine, problem: Problem) -> Plan:
     # Resident weights leave little room for rows; weights from afar should meet as many as they can.
     most = {"small_h": 4 * tile, "persistent": 8 * tile}.get(algorithm, 256)
     group_rows = -(-rows // -(-rows // most))
-    all_fit = (load.loop_weights + load.other_weights) * problem.itemsize / members <= room
-    hoist = load.other_weights > 0 and (rows < tile or not all_fit)
+    all_fit = (load.loop_weights + load.other_weights) * problem.precision.weight_bytes / members <= room
+    hoist = load.other_weights > 0 and problem.steps > 1 and (rows < tile or not all_fit)
     block_steps = max(_BLOCK_TOKENS // group_rows, _MIN_BLOCK_STEPS)
     if problem.training and problem.recompute == "sqrt":
         block_steps = math.isqrt(problem.steps - 1) + 1
@@ -119,7 +121,12 @@ def choose(load: Load, machine: Machine, problem: Problem) -> Plan:
         elif problem.algorithm == "auto":
             reasons.append(f"{name}: {_why_not(name, weight_bytes <= room, largest)}")
     return Plan(
-        algorithm, Variant(members, hoist), teams, group_rows, min(block_steps, problem.steps), tuple(reasons)
+        algorithm,
+        Variant(members, hoist),
+        teams,
+        group_rows,
+        block_steps if problem.is_packed else min(block_steps, problem.steps),
+        tuple(reasons),
     )
 
 
@@ -134,22 +141,20 @@ def _why_not(name: str, fits_one_core: bool, largest: int) -> str:
 
 
 def _cycles(load: Load, machine: Machine, problem: Problem, teams: int, members: int) -> float:
-    rows, lanes, itemsize = -(-problem.rows // teams), machine.lanes(problem.itemsize), problem.itemsize
-    own_bytes = load.loop_weights * itemsize / members
+    itemsize, weight_bytes = problem.precision.itemsize, problem.precision.weight_bytes
+    rows, lanes = -(-problem.rows // teams), machine.lanes(itemsize)
+    macs_per_cycle = 2 * machine.lanes(weight_bytes)
+    own_bytes = load.loop_weights * weight_bytes / members
     fetch = own_bytes / _BYTES_PER_CYCLE[own_bytes > machine.l2 * _RESIDENT]
-    arithmetic = rows * load.loop_macs / members / (2 * lanes)
+    arithmetic = rows * load.loop_macs / members / macs_per_cycle
     step = max(arithmetic, fetch) + min(arithmetic, fetch) / 2
     step += (rows * load.unitwise_ops / members + -(-rows // members) * load.rowwise_ops) * _OP / lanes
     if members > 1:
         step += load.barriers * _BARRIER + rows * load.operands * itemsize / _EXCHANGE
-    step += rows * load.other_weights / members / (2 * lanes)
+    step += rows * load.other_weights / members / macs_per_cycle
     once: float = _FORK * (teams * members > 1)
     # Every team reads all the weights, and in training sums gradients of its own for them.
-    once += (
-        (load.loop_weights + load.other_weights)
-        * itemsize
-        / members
-        / _BYTES_PER_CYCLE[1]
-        * (1 + 2 * problem.training)
-    )
+    all_bytes = (load.loop_weights + load.other_weights) * itemsize / members
+    is_far = not problem.is_packed or all_bytes > machine.l2 * _RESIDENT
+    once += all_bytes / _BYTES_PER_CYCLE[is_far] * (1 + 2 * problem.training)
     return problem.steps * step * (1 + problem.training) + once

@@ -8,9 +8,10 @@ from cellfuse.ir.node import Node
 from cellfuse.passes.fuse import fuse_products, stage_operands
 from cellfuse.plan import tiles
 from cellfuse.plan.algorithm import Variant
-from cellfuse.plan.buffers import Buffers, allocate
+from cellfuse.plan.buffers import LINE, Buffers, allocate, round_up
 from cellfuse.plan.machine import Machine
 from cellfuse.plan.phases import schedule
+from cellfuse.plan.precision import Precision
 from cellfuse.plan.schedule import Schedule
 from cellfuse.plan.sharing import share
 
@@ -24,11 +25,17 @@ class Blueprint:
     accumulators: list[tiles.Accumulator]
     accumulator_size: int
     machine: Machine
-    itemsize: int
+    precision: Precision
     variant: Variant
     is_backward: bool
     tape_size: int  # elements for each token
     checkpointed: tuple[Node, ...]  # states that forward saves at the start of each block, for backward
+
+    @property
+    def pair_size(self) -> int:
+        """A worker's room, for each token, for operands that are rounded to pairs."""
+        outers = [round_up(a.matrix.k, LINE) + a.pitch for a in self.accumulators]
+        return max([self.tiling.pair_size, *outers]) | LINE if self.precision.is_paired else 0
 
 
 def lay_out(program: Program, hoist: bool, shared: bool) -> tuple[Program, Schedule]:
@@ -41,7 +48,7 @@ def lay_out(program: Program, hoist: bool, shared: bool) -> tuple[Program, Sched
 def design(
     program: Program,
     machine: Machine,
-    itemsize: int,
+    precision: Precision,
     variant: Variant,
     is_backward: bool,
     tape_size: int,
@@ -49,8 +56,8 @@ def design(
 ) -> Blueprint:
     program, order = lay_out(program, variant.hoist, variant.members > 1)
     buffers = allocate(order)
-    tiling = tiles.tile(order, buffers, machine, itemsize, variant.members)
-    sums = tiles.accumulators(order.outers, machine.lanes(itemsize))
+    tiling = tiles.tile(order, buffers, machine, precision, variant.members)
+    sums = tiles.accumulators(order.outers, machine.lanes(precision.itemsize))
     return Blueprint(
         program,
         order,
@@ -58,7 +65,7 @@ def design(
         tiling,
         *sums,
         machine,
-        itemsize,
+        precision,
         variant,
         is_backward,
         tape_size,

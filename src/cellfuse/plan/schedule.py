@@ -53,6 +53,11 @@ class Product:
         return [a for a, _, _ in build.terms(self.parts[0])]
 
     @property
+    def repeats(self) -> int:
+        """More than 1 if each row of the batch holds a matrix."""
+        return self.parts[0].shape[0] if len(self.parts[0].shape) > 1 else 1
+
+    @property
     def depth(self) -> int:
         return sum(matrix.k for matrix in self.parts[0].attr)
 

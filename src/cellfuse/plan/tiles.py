@@ -1,6 +1,6 @@
 """Cut products into panels that fit the registers, and lay out the packed weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from cellfuse.ir.graph import Outer
 from cellfuse.ir.node import Matrix, Node
 from cellfuse.plan.buffers import LINE, Buffers, round_up
 from cellfuse.plan.machine import Machine
+from cellfuse.plan.precision import Precision
 from cellfuse.plan.schedule import Phase, Product, Schedule
 
 _MAX_PASSES = 16
@@ -25,18 +26,19 @@ class Panel(NamedTuple):
 class Patch(NamedTuple):
     """A [k, n] part of a shared input, and where it goes in the packed weights."""
 
-    source: Node | None  # None: zeros
+    source: Node
     matrix: Matrix
     to: int
     pitch: int
 
 
 class Span(NamedTuple):
-    """Columns of one operand, which are some rows of the weights."""
+    """Columns of one operand, which meet some rows of the packed weights. Pairs count as one."""
 
     operand: Node
     start: int
     length: int
+    row: int  # the first of those rows
 
 
 @dataclass
@@ -46,8 +48,19 @@ class Tiling:
     panels_of_blocks: dict[Product, list[tuple[int, int]]]
     passes: dict[Product, list[list[Span]]]
     patches: list[Patch]
-    bias_patches: list[Patch]  # added in this order
-    size: int  # of the packed weights
+    bias_rows: list[tuple[int, int]]  # where each is, and its length
+    bias_patches: list[Patch]  # added to those rows
+    precision: Precision
+    size: int = 0  # of the packed weights
+    pair_offsets: dict[Product, int] = field(default_factory=dict)  # in a row of paired operands
+    pair_size: int = 0  # of such a row
+
+    def words(self, product: Product) -> int:
+        return sum(self.precision.words(matrix.k) for matrix in product.parts[0].attr)
+
+    def pair_pitch(self, product: Product) -> int:
+        """With room for the last vector to run over."""
+        return round_up(self.words(product), LINE) + LINE
 
 
 def even_cuts(total: int, parts: int) -> list[tuple[int, int]]:
@@ -60,13 +73,19 @@ def columns(size: int, lanes: int, widest: int) -> list[tuple[int, int]]:
     return [(start * lanes, end - start) for start, end in even_cuts(vectors, -(-vectors // widest))]
 
 
-def tile(schedule: Schedule, buffers: Buffers, machine: Machine, itemsize: int, members: int) -> Tiling:
-    lanes, widest = machine.lanes(itemsize), machine.panel_vectors
-    tiling = Tiling({}, {}, {}, {}, [], [], 0)
+def tile(
+    schedule: Schedule, buffers: Buffers, machine: Machine, precision: Precision, members: int
+) -> Tiling:
+    lanes, widest = machine.lanes(precision.itemsize), machine.panel_vectors
+    tiling = Tiling({}, {}, {}, {}, [], [], [], precision)
     for _, phase in schedule.phases():
         if phase.width:
             tiling.blocks[phase] = _blocks(phase.width, max(lanes * widest, LINE), members)
+        paired = 0
         for product in phase.products:
+            tiling.pair_offsets[product] = paired
+            paired += product.repeats * tiling.pair_pitch(product)
+            tiling.pair_size = max(tiling.pair_size, paired)
             first = buffers.places[product.parts[0]].offset
             starts = {part: buffers.places[part].offset - first for part in product.parts}
             if phase.width:
@@ -81,7 +100,9 @@ def tile(schedule: Schedule, buffers: Buffers, machine: Machine, itemsize: int, 
                 cuts = columns(sum(part.attr[0].n for part in product.parts), lanes, widest)
             tiling.panels[product] = [_pack(tiling, product, starts, *cut, lanes) for cut in cuts]
             # A pass's weights should stay in the second-level cache beside the operands that stream by.
-            tiling.passes[product] = _passes(product, machine.l2 // 4 // (widest * machine.vector_bytes))
+            tiling.passes[product] = _passes(
+                tiling, product, machine.l2 // 4 // (widest * machine.vector_bytes)
+            )
     return tiling
 
 
@@ -95,9 +116,9 @@ def _pack(
     tiling: Tiling, product: Product, starts: dict[Node, int], column: int, vectors: int, lanes: int
 ) -> Panel:
     panel, pitch = Panel(vectors, column, tiling.size), vectors * lanes
-    tiling.size += round_up((1 + product.depth) * pitch, LINE)
+    tiling.size += round_up((1 + tiling.words(product)) * pitch, LINE)
     if has_bias(product):
-        tiling.bias_patches.append(Patch(None, Matrix(0, 1, pitch, 0, 0), panel.weights, pitch))
+        tiling.bias_rows.append((panel.weights, pitch))
     for part, start in starts.items():
         low, high = max(column, start), min(column + pitch, start + part.attr[0].n)
         if low >= high:
@@ -109,7 +130,7 @@ def _pack(
         for _, source, matrix in build.terms(part):
             piece = matrix._replace(offset=matrix.offset + (low - start) * matrix.n_stride, n=high - low)
             tiling.patches.append(Patch(source, piece, to + pitch, pitch))
-            to += matrix.k * pitch
+            to += tiling.precision.words(matrix.k) * pitch
     return panel
 
 
@@ -117,16 +138,16 @@ def has_bias(product: Product) -> bool:
     return any(build.biases(part) for part in product.parts)
 
 
-def _passes(product: Product, longest: int) -> list[list[Span]]:
-    count = min(-(-product.depth // longest), _MAX_PASSES)
-    passes = []
-    for low, high in even_cuts(product.depth, count):
+def _passes(tiling: Tiling, product: Product, longest: int) -> list[list[Span]]:
+    depth, passes = tiling.words(product), []
+    for low, high in even_cuts(depth, min(-(-depth // longest), _MAX_PASSES)):
         spans, start = [], 0
         for operand, _, matrix in build.terms(product.parts[0]):
-            first, last = max(low, start), min(high, start + matrix.k)
+            end = start + tiling.precision.words(matrix.k)
+            first, last = max(low, start), min(high, end)
             if first < last:
-                spans.append(Span(operand, first - start, last - first))
-            start += matrix.k
+                spans.append(Span(operand, first - start, last - first, first))
+            start = end
         passes.append(spans)
     return passes
 

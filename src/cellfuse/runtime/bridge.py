@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cellfuse.backends import reference
 from cellfuse.backends.llvm.abi import Key
-from cellfuse.capture.private import is_batched, is_plain, is_transforming
+from cellfuse.capture.private import is_batched, is_plain, is_transforming, without_autocast
 from cellfuse.ir.node import Role
 from cellfuse.runtime import observer, workspace
 from cellfuse.runtime.driver import Binder, Job, Run, Words
@@ -31,7 +31,7 @@ def run(
 
     Returns the outputs, as [..., directions × size], and each direction's final states, as [B, size].
     """
-    tensors = [tensor for _, own in directions for tensor in own]
+    tensors = [tensor for _, own in directions for tensor in in_formats(loop, own)]
     is_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     passes = []
     for reverse, own in directions:
@@ -43,15 +43,20 @@ def run(
     return results[: len(loop.step.outputs)], results[len(loop.step.outputs) :]
 
 
-def bind_inputs(binder: Binder, loop: Loop, tensors: Tensors) -> dict[Key, Words]:
-    return {("input", i): binder.input(node, t) for i, (node, t) in enumerate(zip(loop.step.inputs, tensors))}
+def in_formats(loop: Loop, tensors: Tensors) -> Tensors:
+    return [t if t is None or t.dtype is dtype else t.to(dtype) for t, dtype in zip(tensors, loop.formats)]
+
+
+def _bind_inputs(binder: Binder, loop: Loop, tensors: Tensors) -> dict[Key, Words]:
+    triples = zip(loop.step.inputs, tensors, loop.formats)
+    return {("input", i): binder.input(*triple) for i, triple in enumerate(triples)}
 
 
 def bind_forward(binder: Binder, loop: Loop, tensors: Tensors, finals: Sequence[Words]) -> dict[Key, Words]:
     """All but the outputs."""
-    words = bind_inputs(binder, loop, tensors)
+    words = _bind_inputs(binder, loop, tensors)
     for i, (node, init) in enumerate(zip(loop.step.state, tensors[len(loop.step.inputs) :])):
-        words["init", i], words["final", i] = binder.input(node, init), finals[i]
+        words["init", i], words["final", i] = binder.input(node, init, loop.dtype), finals[i]
     return words
 
 
@@ -70,30 +75,31 @@ def _saved_words(job: Job, mode: Mode, binder: Binder, saved: Tensor | None) -> 
     if saved is None:
         return 0, 0
     tape, checkpoints = saved_sizes(job, mode)
-    address = binder.words(saved, (), tape + checkpoints)[0]
+    address = binder.words(saved, job.loop.dtype, (), tape + checkpoints)[0]
     return address, address + tape * job.loop.dtype.itemsize
 
 
 def _forward(passes: list[tuple[Job, Mode]], tensors: Tensors) -> tuple[list[Tensor], list[Tensor | None]]:
     first, count = passes[0][0], len(tensors) // len(passes)
-    loop, timeline, binder = first.loop, first.timeline, Binder(first)
-    step, dtype = loop.step, loop.dtype
+    loop, timeline, binder = first.loop, first.timeline, Binder(first.timeline)
+    step, dtype, formats = loop.step, loop.dtype, loop.precision.outputs
     results = [
-        workspace.result((*timeline.leading, len(passes) * y.size), dtype, timeline.has_padding)
-        for y in step.outputs
+        workspace.result((*timeline.leading, len(passes) * y.size), format, timeline.has_padding, "output")
+        for y, format in zip(step.outputs, formats)
     ]
-    outputs = [binder.words(y, timeline.leading, y.shape[-1]) for y in results]
+    outputs = [(y.data_ptr(), timeline.rows * y.shape[-1], y.shape[-1]) for y in results]
     saved: list[Tensor | None] = []
     for d, (job, mode) in enumerate(passes):
-        finals = [workspace.result((timeline.rows, node.size), dtype) for node in step.state]
+        finals = [
+            workspace.result((timeline.rows, node.size), dtype, name="final state") for node in step.state
+        ]
         own = tensors[d * count : (d + 1) * count]
         words = bind_forward(binder, loop, own, [(t.data_ptr(), 0, t.shape[1]) for t in finals])
-        words |= {("output", i): _part(outputs[i], d, y.size, dtype) for i, y in enumerate(step.outputs)}
+        words |= {("output", i): _part(outputs[i], d, y.size, formats[i]) for i, y in enumerate(step.outputs)}
         size = sum(saved_sizes(job, mode))
-        saved.append(workspace.lease(size, dtype) if size else None)
-        Run(job, mode.kernel(job.plan.variant), words, _saved_words(job, mode, binder, saved[-1])).complete(
-            job.chunks()
-        )
+        saved.append(workspace.lease(size, dtype, "saved for backward") if size else None)
+        kernel, addresses = mode.kernel(job.plan.variant), _saved_words(job, mode, binder, saved[-1])
+        Run(job, kernel, words, "forward workspace", addresses).complete(job.chunks())
         results += finals
     return results, saved
 
@@ -107,7 +113,7 @@ def _backward(
     dfinals: Tensors,
 ) -> list[Tensor | None]:
     """The gradients of one direction's inputs and initial states."""
-    step, dtype, binder = job.loop.step, job.loop.dtype, Binder(job)
+    step, dtype, binder = job.loop.step, job.loop.dtype, Binder(job.timeline)
     given = Given(
         tuple(i for i in mode.differentiable.outputs if dys[i] is not None),
         tuple(i for i in mode.differentiable.states if dfinals[i] is not None),
@@ -116,25 +122,28 @@ def _backward(
     if not any(given):
         return gradients
     kernel = mode.kernel(job.plan.variant, given)
-    words = bind_inputs(binder, job.loop, tensors)
+    words = _bind_inputs(binder, job.loop, tensors)
     for key in kernel.signature.tensors:
         kind, i = key
         if kind == "output_grad":
             words[key] = dys[i]  # type: ignore[assignment]
         elif kind == "init":
-            words[key] = binder.input(step.state[i], dfinals[i])
+            words[key] = binder.input(step.state[i], dfinals[i], dtype)
         elif kind == "final":
             node, init = step.state[i], tensors[len(step.inputs) + i]
-            carry = workspace.result((job.timeline.rows, node.size) if init is None else init.shape, dtype)
-            binder.copies.append(carry)
-            words[key] = binder.input(node, carry)
-            gradients[len(step.inputs) + i] = carry if init is not None and init.requires_grad else None
+            shape = (job.timeline.rows, node.size) if init is None else init.shape
+            gradients[len(step.inputs) + i] = carry = workspace.result(shape, dtype, name="state gradient")
+            words[key] = binder.input(node, carry, dtype)
         elif kind == "gradient":
-            node = step.inputs[i]
+            node, like = step.inputs[i], tensors[i]
+            assert like is not None
             zeroed = node.role is Role.ROW or (node.role is Role.TOKEN and job.timeline.has_padding)
-            gradients[i] = workspace.result(tensors[i].shape, dtype, zeroed)  # type: ignore[union-attr]
-            words[key] = binder.input(node, gradients[i])
-    Run(job, kernel, words, _saved_words(job, mode, binder, saved)).complete(job.chunks()[::-1])
+            name = "weight gradient" if node.role is Role.SHARED else "input gradient"
+            gradients[i] = workspace.result(like.shape, like.dtype, zeroed, name)
+            words[key] = binder.input(node, gradients[i], like.dtype)
+    Run(job, kernel, words, "backward workspace", _saved_words(job, mode, binder, saved)).complete(
+        job.chunks()[::-1]
+    )
     return gradients
 
 
@@ -162,14 +171,15 @@ class _Scan(torch.autograd.Function):
                 [job for job, _ in passes], tensors, grads, ctx.needs_input_grad[1:]
             )
         first, count = passes[0][0], len(tensors) // len(passes)
-        step, binder, leading = first.loop.step, Binder(first), first.timeline.leading
+        step, binder, leading = first.loop.step, Binder(first.timeline), first.timeline.leading
+        formats = first.loop.precision.outputs
         dys = [
-            None if g is None else binder.words(g, leading, len(passes) * y.size)
-            for y, g in zip(step.outputs, grads)
+            None if g is None else binder.words(g, format, leading, len(passes) * y.size)
+            for y, g, format in zip(step.outputs, grads, formats)
         ]
         gradients: list[Tensor | None] = []
         for d, (job, mode) in enumerate(passes):
-            own = [dy and _part(dy, d, y.size, job.loop.dtype) for y, dy in zip(step.outputs, dys)]
+            own = [dy and _part(dy, d, y.size, format) for y, dy, format in zip(step.outputs, dys, formats)]
             dfinals = grads[len(dys) + d * len(step.state) :]
             gradients += _backward(job, mode, tensors[d * count : (d + 1) * count], saved[d], own, dfinals)
         return None, *(g if needs else None for g, needs in zip(gradients, ctx.needs_input_grad[1:]))
@@ -181,14 +191,14 @@ def _differentiable_backward(
     """Backward through torch ops, for a second derivative or a batch of gradients."""
     loop, timeline, count = jobs[0].loop, jobs[0].timeline, len(tensors) // len(jobs)
     step, lengths, create_graph = loop.step, timeline.lengths(), torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), without_autocast():
         # Each use gets an alias of its own, or a tied weight would get the gradient of both uses twice.
         aliases = [None if t is None else t.view_as(t) for t in tensors]
         outputs, finals = [], []
         for d, job in enumerate(jobs):
             own = aliases[d * count : (d + 1) * count]
             values = [
-                torch.zeros(timeline.rows, node.size, dtype=loop.dtype) if t is None else t
+                torch.zeros(timeline.rows, node.size, dtype=loop.dtype) if t is None else t.to(loop.dtype)
                 for node, t in zip(step.inputs + step.state, own)
             ]
             for i, node in enumerate(step.inputs):
@@ -200,7 +210,9 @@ def _differentiable_backward(
             )
             outputs.append([timeline.unpad(y.reshape(timeline.steps, timeline.rows, -1)) for y in ys])
             finals += [leaf.reshape(timeline.rows, -1) for leaf in last]
-        results = [torch.cat(parts, -1) for parts in zip(*outputs)] + finals
+        results = [
+            torch.cat(parts, -1).to(format) for *parts, format in zip(*outputs, loop.precision.outputs)
+        ] + finals
     pairs = [(result, g) for result, g in zip(results, grads) if g is not None and result.requires_grad]
     wanted = [alias for alias, need in zip(aliases, needs) if need and alias is not None]
     if not pairs:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cellfuse import tree
+from cellfuse.capture.private import autocast_dtype
 
 
 @dataclass(slots=True)
@@ -112,7 +113,9 @@ def _check_reset_to(reset_to: Any, state: list[Tensor], structure: tree.Structur
     if leaves is None:
         raise ValueError(f"reset_to must have the structure of init, {structure}")
     for leaf, like in zip(leaves, state):
-        if (leaf.shape, leaf.dtype, leaf.device) != (like.shape, like.dtype, like.device):
+        if (leaf.shape, leaf.device) != (like.shape, like.device) or (autocast_dtype(leaf) or leaf.dtype) != (
+            autocast_dtype(like) or like.dtype
+        ):
             raise ValueError(
                 f"reset_to must match init: expected {like.dtype} {list(like.shape)} on {like.device}, "
                 f"got {leaf.dtype} {list(leaf.shape)} on {leaf.device}"

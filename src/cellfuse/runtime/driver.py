@@ -37,21 +37,13 @@ class Job(NamedTuple):
     def of(
         loop: Loop, timeline: Timeline, options: Options, training: bool, reverse: bool = False, seed: int = 0
     ) -> "Job":
-        sizes = timeline.steps, timeline.rows, threads.available(), loop.dtype.itemsize
-        return Job(
-            loop,
-            timeline,
-            loop.plan(Problem(*sizes, training, options.algorithm, options.recompute)),
-            reverse,
-            seed,
-        )
+        sizes = timeline.steps, timeline.rows, threads.available()
+        plan = loop.plan(Problem(*sizes, loop.precision, training, options.algorithm, options.recompute))
+        return Job(loop, timeline, plan, reverse, seed)
 
     def chunks(self, most: float = math.inf) -> list[tuple[int, int]]:
         """Ranges of steps, of whole blocks and about `most` steps, in the order of the forward pass."""
-        plan, load, steps = self.plan, self.loop.load, self.timeline.steps
-        work = self.timeline.rows * (
-            load.loop_macs + load.other_weights + 32 * (load.unitwise_ops + load.rowwise_ops) + 1
-        )
+        plan, steps, work = self.plan, self.timeline.steps, self.timeline.rows * self.loop.work
         most = min(most, _CHUNK_WORK * plan.teams * plan.variant.members / work)
         if most >= steps:
             return [(0, steps)]
@@ -62,41 +54,35 @@ class Job(NamedTuple):
 class Binder:
     """Gives the words for a tensor, after checking all that the kernel takes for granted about it."""
 
-    def __init__(self, job: Job) -> None:
-        self.dtype, self.timeline = job.loop.dtype, job.timeline
+    def __init__(self, timeline: Timeline) -> None:
+        self._leading = {Role.SHARED: (), Role.TOKEN: timeline.leading}
+        self._rows = (timeline.rows,)
         self.copies: list[Tensor] = []  # must outlive the kernel's run
 
-    def leading(self, role: Role | None) -> tuple[int, ...]:
-        return (
-            ()
-            if role is Role.SHARED
-            else self.timeline.leading
-            if role is Role.TOKEN
-            else (self.timeline.rows,)
+    def input(self, node: Node, tensor: Tensor | None, dtype: torch.dtype) -> Words:
+        if tensor is None:
+            return NULL
+        return self.words(tensor, dtype, self._leading.get(node.attr.role, self._rows), node.size)
+
+    def words(self, tensor: Tensor, dtype: torch.dtype, leading: tuple[int, ...], size: int) -> Words:
+        rank = len(leading)
+        is_sized = tensor.numel() == size * math.prod(leading) and (
+            not rank or tensor.shape[:rank] == leading
         )
-
-    def input(self, node: Node, tensor: Tensor | None) -> Words:
-        return NULL if tensor is None else self.words(tensor, self.leading(node.role), node.size)
-
-    def words(self, tensor: Tensor, leading: tuple[int, ...], size: int) -> Words:
-        rank, shape = len(leading), tensor.shape
-        if (
-            tensor.dtype is not self.dtype
-            or not is_plain(tensor)
-            or shape[:rank] != leading
-            or tensor.numel() != size * math.prod(leading)
-        ):
+        if not (is_sized and tensor.dtype is dtype and is_plain(tensor)):
             raise RuntimeError(
-                f"cellfuse expected a {self.dtype} CPU tensor with leading axes {list(leading)} and {size} "
-                f"elements beyond them; got {tensor.dtype} {list(shape)} on {tensor.device}"
+                f"cellfuse expected a {dtype} CPU tensor with leading axes {list(leading)} and {size} "
+                f"elements beyond them; got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
         if not tensor.is_contiguous() or tensor.is_neg():
             tensor = self._with_dense_rows(tensor.resolve_neg(), rank)
         address = tensor.data_ptr()
-        if address <= tensor.storage_offset() * self.dtype.itemsize:
+        if address <= tensor.storage_offset() * dtype.itemsize:
             raise RuntimeError("cellfuse got a tensor whose storage has been freed")
+        if not rank:
+            return address, 0, 0
         strides = tensor.stride()
-        return address, strides[0] if rank == 2 else 0, strides[rank - 1] if rank else 0
+        return address, strides[0] if rank == 2 else 0, strides[rank - 1]
 
     def _with_dense_rows(self, tensor: Tensor, rank: int) -> Tensor:
         """Steps and rows may have any strides. A broadcast over them, as from `sum`, stays one."""
@@ -111,55 +97,77 @@ class Run:
     """A kernel with its arguments and workspace."""
 
     def __init__(
-        self, job: Job, kernel: Kernel, tensors: Mapping[abi.Key, Words], saved: tuple[int, int] = (0, 0)
+        self,
+        job: Job,
+        kernel: Kernel,
+        tensors: Mapping[abi.Key, Words],
+        name: str,
+        saved: tuple[int, int] = (0, 0),
     ) -> None:
-        plan, timeline, signature, itemsize = (
-            job.plan,
-            job.timeline,
-            kernel.signature,
-            job.loop.dtype.itemsize,
+        plan, timeline, signature = job.plan, job.timeline, kernel.signature
+        self.signature, self.launch, self.threads = (
+            signature,
+            kernel.launch,
+            plan.teams * plan.variant.members,
         )
-        self.kernel, self.threads = kernel, plan.teams * plan.variant.members
+        itemsize = job.loop.dtype.itemsize
         team_stride = signature.team_stride(plan.group_rows, plan.block_steps)
-        worker_stride = signature.worker_stride(plan.block_steps)
+        worker_stride = signature.worker_stride(plan.group_rows, plan.block_steps)
         teams_at = signature.weight_size * itemsize
         workers_at = teams_at + plan.teams * team_stride * itemsize
-        self.block = workspace.take(workers_at + self.threads * worker_stride * itemsize)
-        base = self.block.address
-        starts, order = (
-            0 if table is None else table.ctypes.data for table in (timeline.starts, timeline.order)
-        )
+        self.block = workspace.take(workers_at + self.threads * worker_stride * itemsize, name)
         words = [
             *abi.Header(
-                self.threads, plan.teams, plan.group_rows, plan.block_steps, timeline.steps, timeline.rows,
-                job.reverse, timeline.is_packed, team_stride, worker_stride, 0, 0, 0, 0, job.seed,
-                starts, order, base, base + teams_at, base + workers_at, *saved,
+                threads=self.threads,
+                teams=plan.teams,
+                group_rows=plan.group_rows,
+                block_steps=plan.block_steps,
+                steps=timeline.steps,
+                rows=timeline.rows,
+                reverse=job.reverse,
+                is_packed=timeline.is_packed,
+                team_stride=team_stride,
+                worker_stride=worker_stride,
+                seed=job.seed,
+                starts=0 if timeline.starts is None else timeline.starts.ctypes.data,
+                order=0 if timeline.order is None else timeline.order.ctypes.data,
+                weights=self.block.address,
+                team_space=self.block.address + teams_at,
+                worker_space=self.block.address + workers_at,
+                tape=saved[0],
+                checkpoints=saved[1],
             )
-        ]  # fmt: skip
+        ]
         for key in signature.tensors:
             words += tensors[key]
         words += timeline.bounds(plan.teams)
-        self.words = array("q", words)
-        self.counters = bytes(8 * abi.COUNTER_WORDS * (plan.teams + 2))
+        self._counters = slice(len(words), None), array("q", bytes(8 * abi.COUNTER_WORDS * (plan.teams + 2)))
+        self.words = array("q", words) + self._counters[1]
+        self._address = self.words.buffer_info()[0]
 
     def rebind(self, key: abi.Key, words: Words) -> None:
-        at = len(abi.FIELDS) + abi.TENSOR_WORDS * self.kernel.signature.tensors.index(key)
-        self.words[at : at + abi.TENSOR_WORDS] = array("q", words)
+        at = self.signature.word_of(key)
+        self.words[at], self.words[at + 1], self.words[at + 2] = words
 
-    def advance(self, begin: int, end: int, is_first: bool, is_last: bool) -> None:
-        words = self.words[:]
-        words[_BEGIN : _BEGIN + 4] = array("q", (begin, end, is_first, is_last))
-        words.frombytes(self.counters)
-        self.kernel.launch(words.buffer_info()[0], self.threads)
+    def advance(self, begin: int, end: int, is_first: bool, is_last: bool = False) -> None:
+        self.words[_BEGIN : _BEGIN + 5] = array("q", (begin, end, is_first, is_first, is_last))
+        self.go()
+
+    def go(self) -> None:
+        """Run the kernel on its words as they stand."""
+        if self.threads > 1:
+            self.words[self._counters[0]] = self._counters[1]
+        self.launch(self._address, self.threads)
 
     def close(self) -> None:
         workspace.give_back(self.block)
 
     def complete(self, chunks: list[tuple[int, int]]) -> None:
-        last = len(chunks) - 1
-        for i, (begin, end) in enumerate(chunks):
-            self.advance(begin, end, i == 0, i == last)
-        self.close()
+        try:
+            for i, (begin, end) in enumerate(chunks):
+                self.advance(begin, end, i == 0, i == len(chunks) - 1)
+        finally:
+            self.close()
 
 
 def draw_seed() -> int:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from cellfuse.backends import reference
 from cellfuse.backends.llvm import target
+from cellfuse.capture.lower import FLOATS
+from cellfuse.capture.private import autocast_dtype
 from cellfuse.capture.rows import from_rows
 from cellfuse.errors import Refusal
 from cellfuse.ir.graph import Step
@@ -16,7 +18,7 @@ from cellfuse.runtime import bridge, observer
 from cellfuse.runtime.call import Call
 from cellfuse.runtime.driver import draw_seed
 from cellfuse.runtime.options import Options
-from cellfuse.runtime.pipeline import Loop, compile_loop
+from cellfuse.runtime.pipeline import Formats, Loop, compile_loop
 from cellfuse.runtime.plain import choose_rows, stand_ins
 from cellfuse.runtime.survey import Look
 from cellfuse.runtime.timeline import Timeline
@@ -24,12 +26,29 @@ from cellfuse.runtime.timeline import Timeline
 _with_resets = functools.lru_cache(256)(with_resets)
 
 
-def loop_of(
-    step: Step, dtype: torch.dtype, has_resets: bool, reverse: bool, has_targets: bool = False
-) -> Loop:
-    return compile_loop(
-        _with_resets(step, reverse, has_targets) if has_resets else step, dtype, target.current()
+def loop_of(step: Step, formats: Formats, has_resets: bool, reverse: bool, has_targets: bool = False) -> Loop:
+    if has_resets:
+        step = _with_resets(step, reverse, has_targets)
+        formats = formats._replace(
+            inputs=formats.inputs + (formats.compute,) * (len(step.inputs) - len(formats.inputs))
+        )
+    return compile_loop(step, formats, target.current())
+
+
+def loop_for(call: Call, look: Look) -> Loop:
+    captured, split, tensors = look.lowered.captured, look.lowered.split, [*call.xs, *look.feeds]
+    inputs = tuple(tensors[n.attr.number].dtype if n.op == "input" else captured.dtype for n in split.before)
+    # An output goes straight into its own format, unless torch computes on it after the loop.
+    wanted = {node: layout.dtype for node, layout in zip(captured.step.outputs, captured.layouts)}
+    if not set(captured.step.outputs) <= set(split.handed) or len(wanted) < len(captured.layouts):
+        wanted = {}
+    outputs = [wanted.get(node) for node in split.handed]
+    if torch.is_autocast_enabled("cpu"):
+        outputs = [torch.get_autocast_dtype("cpu") if dtype is torch.float32 else dtype for dtype in outputs]
+    formats = Formats(
+        captured.dtype, inputs, tuple(dtype or captured.dtype for dtype in outputs), captured.products
     )
+    return loop_of(split.loop, formats, call.reset is not None, call.reverse, call.reset_to is not None)
 
 
 def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[list[Tensor], list[Tensor]]:
@@ -55,7 +74,7 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
     inputs = [tensors[node.attr.number] if node.op == "input" else known[node] for node in split.before]
     if call.reset is not None:
         inputs += [call.reset, *(call.reset_to or ())]
-    inputs = [t if t.dtype is dtype else t.to(dtype) for t in (*inputs, *call.init)]
+    inputs += call.init
     handed, finals = bridge.run(
         loop, Timeline.padded(steps, rows, lengths), options, [(call.reverse, inputs)], seed
     )
@@ -75,7 +94,8 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
     ys = []
     for i, (node, layout) in enumerate(zip(captured.step.outputs, captured.layouts)):
         y = from_rows(values[node], layout.batch, layout.shape)
-        ys.append(y.to(layout.dtype, copy=node in captured.step.outputs[:i]))
+        format = autocast_dtype(y) if layout.dtype in FLOATS else None
+        ys.append(y.to(format or layout.dtype, copy=node in captured.step.outputs[:i]))
     return ys, [_like(final, init) for final, init in zip(finals, call.init)]
 
 

@@ -12,6 +12,7 @@ from cellfuse.backends.llvm.library import Library
 from cellfuse.backends.llvm.target import Target
 from cellfuse.ir.text import show
 from cellfuse.plan.kernel import Blueprint
+from cellfuse.plan.precision import Precision
 from cellfuse.runtime import cache
 
 _lock = threading.RLock()  # LLVM's context is not safe for several threads
@@ -34,27 +35,18 @@ class Kernel(NamedTuple):
     launch: Callable[[int, int], None]
 
 
-def prepare(target: Target, itemsize: int) -> None:
+def prepare(target: Target, precision: Precision) -> None:
     """Load the routines that kernels share. Raises `OSError` if the system won't run generated code."""
-    library = Library(target, itemsize)
-    names = list(library.names.values())
     with _lock:
-        for name, address in zip(names, load(f"library {itemsize}", target, library.source, names)):
-            jit.define(name, address)
+        for name, generate in Library(target, precision).routines().items():
+            jit.define(name, *load(name, target, generate, [name]))
 
 
 def build(blueprint: Blueprint, target: Target) -> Kernel:
-    settings = (
-        blueprint.itemsize,
-        blueprint.variant,
-        blueprint.is_backward,
-        blueprint.tape_size,
-        blueprint.checkpointed,
-    )
-    description = f"{settings}\n{show(blueprint.program)}"
-    with _lock:
-        prepare(target, blueprint.itemsize)
-        (address,) = load(description, target, lambda: kernel.emit(blueprint, target), [kernel.ENTRY])
+    """`prepare` must have run."""
+    settings = blueprint.variant, blueprint.is_backward, blueprint.tape_size, blueprint.checkpointed
+    description = f"{blueprint.precision} {settings}\n{show(blueprint.program)}"
+    (address,) = load(description, target, lambda: kernel.emit(blueprint, target), [kernel.ENTRY])
     return Kernel(Signature.of(blueprint), threads.launcher(address))
 
 

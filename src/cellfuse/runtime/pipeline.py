@@ -15,6 +15,7 @@ from cellfuse.passes.segment import segment, split_operands
 from cellfuse.passes.tape import Tape, backward_program, choose_tape, forward_program, record_size
 from cellfuse.plan.algorithm import Load, Plan, Problem, Variant, choose
 from cellfuse.plan.kernel import Blueprint, design, lay_out
+from cellfuse.plan.precision import Precision
 from cellfuse.runtime import kernels
 from cellfuse.runtime.kernels import Kernel
 
@@ -22,10 +23,18 @@ from cellfuse.runtime.kernels import Kernel
 class Loop:
     """A step that the back end can run. `compile_loop` gives one object for equal graphs."""
 
-    def __init__(self, step: Step, dtype: torch.dtype, target: Target) -> None:
-        self.step, self.dtype, self.target = segment(split_operands(step)), dtype, target
+    def __init__(self, step: Step, precision: Precision, target: Target) -> None:
+        self.step, self.precision, self.target = segment(split_operands(step)), precision, target
+        self.dtype = precision.compute
+        self.formats = precision.inputs + (self.dtype,) * len(step.state)  # of the inputs, then the state
         check(self.step.roots)
         self.load = Load.of(lay_out(forward_program(self.step, {}), hoist=True, shared=True)[1])
+        self.work = (
+            self.load.loop_macs
+            + self.load.other_weights
+            + 32 * (self.load.unitwise_ops + self.load.rowwise_ops)
+            + 1
+        )
         self.plan = functools.lru_cache(512)(self._plan)
         self.mode = functools.cache(self._mode)
 
@@ -39,13 +48,37 @@ class Loop:
         )
 
 
+class Formats(NamedTuple):
+    """The dtypes that a call has and wants."""
+
+    compute: torch.dtype
+    inputs: tuple[torch.dtype, ...]
+    outputs: tuple[torch.dtype, ...]
+    products: torch.dtype  # the precision that they must have at least
+
+
 @functools.lru_cache(256)
-def compile_loop(step: Step, dtype: torch.dtype, target: Target) -> Loop:
+def compile_loop(step: Step, formats: Formats, target: Target) -> Loop:
+    def stored(dtype: torch.dtype, role: Role | None = Role.TOKEN) -> torch.dtype:
+        """What kernels cannot convert themselves, torch does. So it does for rows, whose gradients are sums."""
+        is_native = dtype is torch.bfloat16 or (dtype is torch.float16 and target.converts_float16)
+        return (
+            dtype
+            if is_native and role is not Role.ROW and formats.compute is torch.float32
+            else formats.compute
+        )
+
+    precision = Precision(
+        formats.compute,
+        tuple(stored(dtype, node.role) for dtype, node in zip(formats.inputs, step.inputs, strict=True)),
+        tuple(map(stored, formats.outputs)),
+        formats.products is torch.bfloat16 and target.has_bfloat_dot,
+    )
     try:
-        kernels.prepare(target, dtype.itemsize)
+        kernels.prepare(target, precision)
     except OSError as error:
         raise Refusal(f"this system won't run generated code: {error}") from None
-    return Loop(step, dtype, target)
+    return Loop(step, precision, target)
 
 
 class Given(NamedTuple):
@@ -79,13 +112,13 @@ class Mode:
 
     def blueprint(self, variant: Variant, given: Given | None = None) -> Blueprint:
         """Of the forward kernel or, with `given`, of the backward one."""
-        step, itemsize, machine = self.loop.step, self.loop.dtype.itemsize, self.loop.target.machine
+        step, precision, machine = self.loop.step, self.loop.precision, self.loop.target.machine
         if given is None:
             program = forward_program(step, self.tape)
         else:
             program = backward_program(step, self._gradients(given), self.tape)
         return design(
-            program, machine, itemsize, variant, given is not None, self.tape_size, self.checkpointed
+            program, machine, precision, variant, given is not None, self.tape_size, self.checkpointed
         )
 
     def _kernel(self, variant: Variant, given: Given | None = None) -> Kernel:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cellfuse import tree
+from cellfuse.capture.private import autocast_dtype
 from cellfuse.runtime.call import Call, Result, run_step
 
 Runner = Callable[[Call, Sequence[Tensor], Sequence[Tensor]], Result]
@@ -15,6 +16,11 @@ def choose_rows(mask: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
     """`where` with a mask over the leading axes. None stands for zeros."""
     mask = mask.reshape(mask.shape + (1,) * (chosen.dim() - mask.dim()))
     return torch.where(mask, chosen, chosen.new_zeros(()) if other is None else other)
+
+
+def widened(state: Tensor) -> Tensor:
+    """Under autocast, state is carried in float32."""
+    return state if autocast_dtype(state) is None else state.float()
 
 
 def stand_ins(x: Tensor, lengths: Tensor, times: Tensor) -> Tensor:
@@ -68,7 +74,8 @@ class PlainLoop:
         if self.results and result.y_structure != self.results[0].y_structure:
             first = self.results[0].y_structure
             raise ValueError(f"the step's y must keep its structure; got {first}, then {result.y_structure}")
-        state = self._restart(t, result.state) if call.reverse else result.state
+        state = [*map(widened, result.state)]
+        state = self._restart(t, state) if call.reverse else state
         if call.lengths is not None:
             if any(y.shape[:1] != (call.rows,) for y in result.ys):
                 raise ValueError(

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from cellfuse import tree
 from cellfuse.backends.llvm import target
-from cellfuse.capture.private import is_plain, is_transforming
+from cellfuse.capture.private import autocast_dtype, is_plain, is_transforming
 from cellfuse.capture.record import is_recording
 from cellfuse.errors import Refusal
 from cellfuse.runtime import observer
 from cellfuse.runtime.call import Call, parse
-from cellfuse.runtime.fused import loop_of, run_fused
+from cellfuse.runtime.fused import loop_for, run_fused
 from cellfuse.runtime.options import Options
-from cellfuse.runtime.plain import PlainLoop
+from cellfuse.runtime.plain import PlainLoop, widened
+from cellfuse.runtime.stack import Layer
 from cellfuse.runtime.survey import Survey
 
 Results = tuple[list[Tensor], tree.Structure, list[Tensor]]
@@ -61,7 +62,12 @@ def scan(
 
 def _scan(options: Options, *arguments: Any) -> tuple[Any, Any]:
     call, batch_first = parse(*arguments), arguments[-1]
+    call.init = [*map(widened, call.init)]
+    call.reset_to = call.reset_to and [*map(widened, call.reset_to)]
     ys, structure, state = _run(call, options)
+    ys, state = (
+        [t if (dtype := autocast_dtype(t)) is None else t.to(dtype) for t in ts] for ts in (ys, state)
+    )
     if batch_first:
         ys = [y.transpose(0, 1) for y in ys]
     return tree.unflatten(structure, ys), tree.unflatten(call.state_structure, state)
@@ -78,8 +84,6 @@ def check_support(tensors: Sequence[Tensor]) -> None:
         if not is_plain(tensor):
             kind = type(tensor).__name__ if tensor.is_cpu else f"tensor on {tensor.device}"
             raise Refusal(f"there is no back end for a {tensor.layout} {kind}")
-    if torch.is_autocast_enabled("cpu"):
-        raise Refusal("autocast is on", "Turn it off around this call.")
     if not target.is_supported():
         raise Refusal("there is no back end for this kind of processor")
 
@@ -94,8 +98,7 @@ def _run(call: Call, options: Options) -> Results:
     try:
         check_support([*call.xs, *call.init])
         look = survey.run()
-        step, dtype = look.lowered.split.loop, look.lowered.captured.dtype
-        loop = loop_of(step, dtype, call.reset is not None, call.reverse, call.reset_to is not None)
+        loop = loop_for(call, look)
     except Refusal as refusal:
         try:
             options.fall_back(refusal)
@@ -110,6 +113,27 @@ def _run(call: Call, options: Options) -> Results:
         options.fall_back(refusal)
         return PlainLoop(call).finish()
     return ys, look.y_structure, state
+
+
+def as_layer(call: Call) -> Layer | None:
+    """The step as a kernel alone can run it, from one input [B, n] to one output [B, m]; else None."""
+    survey = Survey(PlainLoop(call))
+    try:
+        check_support([*call.xs, *call.init])
+        look = survey.run()
+        loop = loop_for(call, look)
+    except Refusal:
+        survey.undo()
+        return None
+    captured, split = look.lowered.captured, look.lowered.split
+    (layout, *others), x = captured.layouts, captured.step.inputs[0]
+    is_whole = split.handed == captured.step.outputs and all(node.op == "input" for node in split.before)
+    is_simple = len(split.handed) == 1 and len(layout.shape) == 2 and layout.batch in (None, (0, 1, 1))
+    has_real_state = call.init and all(leaf.is_floating_point() for leaf in call.init)
+    if others or not (is_whole and is_simple and has_real_state and x in split.before) or captured.is_random:
+        return None
+    tensors = [None, *look.feeds]
+    return Layer(loop, [tensors[node.attr.number] for node in split.before], split.before.index(x))
 
 
 def _without_steps(call: Call, survey: Survey) -> Results:

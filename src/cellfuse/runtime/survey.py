@@ -172,6 +172,7 @@ class Survey:
             call.reset is None,
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
+            torch.get_autocast_dtype("cpu"),
         )
 
     def _publish(self, opening: Hashable, look: Look) -> None:

@@ -13,7 +13,7 @@ from cellfuse.plan.kernel import Blueprint
 
 TENSOR_WORDS = 3
 COUNTER_WORDS = 16  # two cache lines, as processors fetch them in pairs
-STEP_WORDS = 4  # a worker's notes on each step of a block
+STEP_WORDS = 4  # a worker's notes on each step of a block; they fit a LINE
 
 
 class Header(NamedTuple):
@@ -27,10 +27,6 @@ class Header(NamedTuple):
     is_packed: int  # token tensors are [tokens, ...] in the order of `starts`, rather than [T, B, ...]
     team_stride: int
     worker_stride: int
-    begin: int  # the steps to take, counted in the order of the forward pass; `begin` starts a block
-    end: int
-    is_first: int  # pack the weights, set up the state, clear the sums
-    is_last: int  # write the gradients of shared inputs
     seed: int
     starts: int  # [T + 1], the number of tokens before each step; null if all rows have every step
     order: int  # [B], the rows from longest to shortest; null if they are in that order
@@ -39,6 +35,13 @@ class Header(NamedTuple):
     worker_space: int
     tape: int
     checkpoints: int
+    # These change from launch to launch:
+    begin: int = 0  # the steps to take, in the order of the forward pass; `begin` starts a block
+    end: int = 0
+    packs: int = 0  # the weights
+    is_first: int = 0  # set up the state, clear the sums
+    is_last: int = 0  # write the gradients of shared inputs
+    parity: int = 0  # added to the step, to tell in which direction to take the weights
 
 
 FIELDS = {name: i for i, name in enumerate(Header._fields)}
@@ -74,6 +77,7 @@ class Signature(NamedTuple):
     token_size: int  # and for each token of a block
     accumulator_size: int
     worker_size: int
+    pair_size: int  # worker space for each token, for operands rounded to pairs
 
     @staticmethod
     def of(blueprint: Blueprint) -> "Signature":
@@ -91,14 +95,20 @@ class Signature(NamedTuple):
             records[Space.BLOCK],
             blueprint.accumulator_size,
             2 * records[Space.TOTAL] + records[Space.LOCAL] + round_up(largest, LINE),
+            blueprint.pair_size,
         )
 
     def team_stride(self, group_rows: int, block_steps: int) -> int:
         """With room at the end for a vector that runs past the last operand."""
         return self.accumulator_size + group_rows * (self.row_size + block_steps * self.token_size) + 2 * LINE
 
-    def worker_stride(self, block_steps: int) -> int:
-        return self.worker_size + round_up(2 * STEP_WORDS * block_steps, 2 * LINE) + 2 * LINE
+    def worker_stride(self, group_rows: int, block_steps: int) -> int:
+        return (
+            self.worker_size + block_steps * LINE + (group_rows * block_steps + 1) * self.pair_size + 2 * LINE
+        )
+
+    def word_of(self, key: Key) -> int:
+        return len(FIELDS) + TENSOR_WORDS * self.tensors.index(key)
 
     @property
     def bounds_at(self) -> int:

@@ -28,7 +28,9 @@ class Type(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
+        return {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(
+            self.scalar[1:]
+        )
 
     @property
     def suffix(self) -> str:
@@ -42,9 +44,12 @@ class Type(NamedTuple):
         return Type(scalar, self.lanes)
 
 
-I1, I8, I32, I64, F32, F64, PTR, VOID = map(
-    Type, ("i1", "i8", "i32", "i64", "float", "double", "ptr", "void")
+I1, I16, I32, I64, F32, F64, PTR, VOID = map(
+    Type, ("i1", "i16", "i32", "i64", "float", "double", "ptr", "void")
 )
+
+
+F16, BF16 = Type("half"), Type("bfloat")  # only in memory: loads give float32, and stores round
 
 
 def _binary(
@@ -108,6 +113,9 @@ class Value:
     def cast(self, op: str, scalar: str) -> Value:
         return self.fn.emit(f"{op} {self} to {self.type.of(scalar)}", self.type.of(scalar))
 
+    def reinterpret(self, type: Type) -> Value:
+        return self.fn.emit(f"bitcast {self} to {type}", type)
+
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         operands = [self.fn.value(other, self.type) for other in others]
         return self.fn.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *operands)
@@ -153,7 +161,12 @@ class Pointer(Value):
         return (self + offset).load()
 
     def __setitem__(self, offset: Int, value: Value | float) -> None:
-        (self + offset).store(self.fn.value(value, self.element))
+        (self + offset).store(self.fn.value(value, self.number))
+
+    @property
+    def number(self) -> Type:
+        """The type of what is loaded and stored."""
+        return F32 if self.element in (F16, BF16) else self.element
 
     @property
     def exists(self) -> Value:
@@ -161,6 +174,11 @@ class Pointer(Value):
 
     def load(self, lanes: int = 0, count: int | None = None) -> Value:
         """A scalar, or a vector of which only the first `count` lanes touch memory; the rest are zero."""
+        if self.element in (F16, BF16):
+            bits = self.pointing_to(I16).load(lanes, count)
+            if self.element == F16:
+                return bits.cast("bitcast", "half").cast("fpext", "float")
+            return (bits.cast("zext", "i32") << 16).cast("bitcast", "float")
         type, align = self.element.times(lanes), self.element.bits // 8
         if count is None or count == lanes:
             return self.fn.emit(f"load {type}, {self}, align {align}", type)
@@ -168,6 +186,10 @@ class Pointer(Value):
         return self.fn.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments)
 
     def store(self, value: Value, count: int | None = None) -> None:
+        if self.element == F16:
+            value = value.cast("fptrunc", "half").cast("bitcast", "i16")
+        elif self.element == BF16:
+            value = (round_to_bfloat(value) >> 16).cast("trunc", "i16")
         lanes, align = value.type.lanes, self.element.bits // 8
         if count is None or count == lanes:
             self.fn.do(f"store {value}, {self}, align {align}")
@@ -178,6 +200,12 @@ class Pointer(Value):
     def prefetch(self, locality: int = 3) -> None:
         """Never faults, whatever the address."""
         self.fn.call("llvm.prefetch.p0", VOID, self, *(self.fn.value(n, I32) for n in (0, locality, 1)))
+
+
+def round_to_bfloat(value: Value) -> Value:
+    """An integer whose upper half is the nearest bfloat16, ties to even."""
+    bits = value.cast("bitcast", "i32")
+    return value.ne(value).select(0x7FC00000, bits + ((bits >> 16) & 1) + 0x7FFF)
 
 
 class Variable:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from cellfuse.backends.llvm import abi
 from cellfuse.backends.llvm.builder import I32, I64, PTR, Function, Int, Pointer, Type, Value
-from cellfuse.backends.llvm.library import Library
+from cellfuse.backends.llvm.library import TYPES, Library
 from cellfuse.ir import views
 from cellfuse.ir.graph import Target
 from cellfuse.ir.node import Node
-from cellfuse.plan.buffers import Space
+from cellfuse.plan.buffers import LINE, Space
 from cellfuse.plan.kernel import Blueprint
 
 
@@ -48,6 +48,7 @@ class Frame:
         self.bases = {Space.TOTAL: own + records[Space.TOTAL], Space.LOCAL: own + 2 * records[Space.TOTAL]}
         self.discard = self.bases[Space.LOCAL] + records[Space.LOCAL]
         self._notes = (own + self.signature.worker_size).pointing_to(I64)
+        self.pairs = own + (self["block_steps"] * LINE + self.signature.worker_size)
 
         # Set as the loops that they belong to are opened:
         self.accumulators: Pointer
@@ -67,9 +68,12 @@ class Frame:
 
     def tensor(self, item: Node | Target) -> tuple[Pointer, Value, Value]:
         """Its address, and the strides of its steps and rows."""
-        at = len(abi.FIELDS) + abi.TENSOR_WORDS * self.signature.tensors.index(abi.key_of(item))
+        precision, (kind, number) = self.blueprint.precision, abi.key_of(item)
+        formats = {"input": precision.inputs, "gradient": precision.inputs}.get(kind, precision.outputs)
+        element = self.real if kind in ("init", "final") else TYPES[formats[number]]
+        at = self.signature.word_of((kind, number))
         return (
-            self._constant(at, PTR).pointing_to(self.real),
+            self._constant(at, PTR).pointing_to(element),
             self._constant(at + 1, I64),
             self._constant(at + 2, I64),
         )
@@ -160,5 +164,5 @@ class Frame:
         for width, low, high in ((lanes, start, middle), (1, middle, stop)):
             with fn.loop(low, high, width) as i:
                 (to + i).store(
-                    fn.value(0, self.real.times(width)) if source is None else (source + i).load(width)
+                    fn.value(0, to.number.times(width)) if source is None else (source + i).load(width)
                 )

@@ -25,12 +25,14 @@ def emit(blueprint: Blueprint, target: Target) -> Module:
     module = Module(target.has_fma)
     fn = Function(module, ENTRY, (I64,))
     with _flushing_denormals(fn, target):
-        frame = Frame(fn, blueprint, Library(target, blueprint.itemsize))
-        with fn.when(frame["is_first"].ne(0)):
+        frame = Frame(fn, blueprint, Library(target, blueprint.precision))
+        with fn.when(frame["packs"].ne(0)):
             weights.pack(frame)
+        with fn.when(frame["is_first"].ne(0)):
             _set_up_state(frame)
             if blueprint.is_backward:
                 weights.clear_sums(frame)
+        with fn.when((frame["packs"] | frame["is_first"]).ne(0)):
             frame.meet_all()
         with fn.when(frame.seat < frame.seats), fn.loop(frame.seat, frame["teams"], frame.seats) as team:
             frame.join(team)

@@ -11,7 +11,7 @@ from cellfuse.ir.graph import Gradient, Next
 from cellfuse.ir.node import Node, Port, Role
 from cellfuse.plan.buffers import Space
 from cellfuse.plan.schedule import Phase, Product, Stage, Total
-from cellfuse.plan.tiles import has_bias
+from cellfuse.plan.tiles import Span, has_bias
 
 Range = tuple[Int, Int]
 
@@ -58,9 +58,10 @@ def _phase(frame: Frame, stage: Stage, phase: Phase, moment: Moment | None) -> N
     if phase.barrier:
         frame.meet_team()
     # Every other step takes the weights backward, starting with those that are still in cache.
-    is_odd = fn.value(0).ne(0) if moment is None else (moment.time & 1).ne(0)
+    is_odd = fn.value(0).ne(0) if moment is None else ((moment.time + frame["parity"]) & 1).ne(0)
     if phase.width is None:
         rows = frame.share(count)
+        _pair_operands(frame, phase, moment, rows)
         for product in phase.products:
             _product(frame, product, moment, rows, (0, len(frame.blueprint.tiling.panels[product])), is_odd)
         _sweeps(frame, stage, phase, moment, rows, None)
@@ -73,6 +74,7 @@ def _phase(frame: Frame, stage: Stage, phase: Phase, moment: Moment | None) -> N
             _sweeps(frame, stage, phase, moment, (0, count), (edges(low)[0], edges(high)[0]))
         return
     units = fn.table(blocks)
+    _pair_operands(frame, phase, moment, (0, count))
     with fn.loop(low, high) as i:
         block = is_odd.select(low + high - 1 - i, i)
         for product in phase.products:
@@ -82,21 +84,52 @@ def _phase(frame: Frame, stage: Stage, phase: Phase, moment: Moment | None) -> N
         _sweeps(frame, stage, phase, moment, (0, count), (start, stop))
 
 
+def _pair_operands(frame: Frame, phase: Phase, moment: Moment | None, rows: Range) -> None:
+    """For paired products, each worker rounds the left operands into its own space."""
+    blueprint = frame.blueprint
+    for product in phase.products if blueprint.precision.is_paired else ():
+        with frame.fn.loop(0, product.repeats) as repeat:
+            to = (
+                frame.pairs
+                + repeat * blueprint.tiling.pair_pitch(product)
+                + blueprint.tiling.pair_offsets[product]
+            )
+            for operand in product.operands:
+                depth, (address, stride) = (
+                    operand.size // product.repeats,
+                    frame.buffer(operand, moment, rows[0]),
+                )
+                source = address + repeat * depth, stride
+                frame.library.pair_rows(frame.fn, (to, blueprint.pair_size), source, rows[1] - rows[0], depth)
+                to += blueprint.precision.words(depth)
+
+
+def _left(
+    frame: Frame, product: Product, spans: list[Span], moment: Moment | None, row: Int, repeat: Value
+) -> Any:
+    """The left operand of one pass."""
+    blueprint, tiling = frame.blueprint, frame.blueprint.tiling
+    if blueprint.precision.is_paired:
+        first = (
+            frame.pairs + repeat * tiling.pair_pitch(product) + (tiling.pair_offsets[product] + spans[0].row)
+        )
+        return frame.spans([(first, blueprint.pair_size, sum(span.length for span in spans))])
+    parts: list[tuple[Pointer, Int, Int]] = []
+    for operand, start, length, _ in spans:
+        address, stride = frame.buffer(operand, moment, row)
+        parts.append((address + repeat * (operand.size // product.repeats) + start, stride, length))
+    return frame.spans(parts)
+
+
 def _product(
     frame: Frame, product: Product, moment: Moment | None, rows: Range, panels: Range, is_odd: Value
 ) -> None:
     fn, tiling, lanes = frame.fn, frame.blueprint.tiling, frame.library.lanes
     table, part = fn.table(tiling.panels[product]), product.parts[0]
     result, stride = frame.buffer(part, moment, rows[0])
-    repeats = part.shape[0] if len(part.shape) > 1 else 1  # each row of an operand may be a matrix
-    with fn.loop(0, repeats) as repeat:
-        done = 0
+    with fn.loop(0, product.repeats) as repeat:
         for spans in tiling.passes[product]:
-            operands: list[tuple[Pointer, Int, Int]] = []
-            for operand, start, length in spans:
-                address, row_stride = frame.buffer(operand, moment, rows[0])
-                operands.append((address + repeat * (operand.size // repeats) + start, row_stride, length))
-            left = frame.spans(operands)
+            left, done = _left(frame, product, spans, moment, rows[0], repeat), spans[0].row
             with fn.loop(*panels) as i:
                 vectors, column, offset = table(is_odd.select(panels[0] + panels[1] - 1 - i, i))
                 weights, pitch = frame.pointer("weights") + offset, vectors * lanes
@@ -104,7 +137,6 @@ def _product(
                 addend = to if done else (weights if has_bias(product) else fn.null(frame.real), 0)
                 right = weights + pitch * (1 + done), pitch
                 frame.library.product(fn, vectors, rows[1] - rows[0], left, 1, right, to, addend)
-            done += sum(span.length for span in spans)
 
 
 def _sweeps(

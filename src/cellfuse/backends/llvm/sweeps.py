@@ -129,7 +129,7 @@ def _load(address: Pointer, stride: int, lanes: int, count: int) -> Value:
     if stride == -1:
         backward = (address + (1 - count)).load(lanes, count)
         return backward.shuffle([max(count - 1 - i, 0) for i in range(lanes)])
-    vector = address.fn.value(0, address.element.times(lanes))
+    vector = address.fn.value(0, address.number.times(lanes))
     for i in range(count):
         vector = vector.with_lane(i, address[i * stride])
     return vector

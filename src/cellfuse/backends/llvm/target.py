@@ -22,6 +22,14 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def has_bfloat_dot(self) -> bool:
+        return "+avx512bf16" in self.features.split(",") and self.machine.vector_bytes == 64
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "+f16c" in self.features.split(",")
+
+    @property
     def has_fma(self) -> bool:
         return not self.is_x86 or "+fma" in self.features.split(",")
 

@@ -1,17 +1,19 @@
 """Emit all that concerns shared inputs: packing them, and summing and writing their gradients."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
 
 from cellfuse.backends.llvm import abi
-from cellfuse.backends.llvm.builder import PTR
+from cellfuse.backends.llvm.builder import PTR, Int, Pointer, Type, Value
 from cellfuse.backends.llvm.frame import Frame
+from cellfuse.backends.llvm.library import TYPES
 from cellfuse.ir import views
 from cellfuse.ir.graph import Gradient, Store
 from cellfuse.ir.node import Node, Window
-from cellfuse.plan.buffers import Space
+from cellfuse.plan.buffers import LINE, Space, round_up
 from cellfuse.plan.schedule import Total
 from cellfuse.plan.tiles import Accumulator, Patch, columns
 
@@ -20,29 +22,35 @@ _TOKENS = 256  # of one pass of a weight gradient: its right operand should stay
 
 def pack(frame: Frame) -> None:
     fn, tiling, packed = frame.fn, frame.blueprint.tiling, frame.pointer("weights")
-
-    def rows(patches: list[Patch]) -> list[tuple[int, ...]]:
-        def word(source: Node | None) -> int:
-            index = 0 if source is None else frame.signature.tensors.index(abi.key_of(source))
-            return -1 if source is None else len(abi.FIELDS) + abi.TENSOR_WORDS * index
-
-        return [(word(patch.source), patch.to, patch.pitch, *patch.matrix) for patch in patches]
-
-    if tiling.patches:
-        table = fn.table(rows(tiling.patches))
-        with fn.loop(frame.thread, len(tiling.patches), frame.threads) as i:
-            word, to, pitch, offset, *matrix = table(i)
-            source = frame.words.pointing_to(PTR)[word].pointing_to(frame.real)
-            frame.library.pack(fn, packed + to, pitch, source + offset, matrix)
-    if tiling.bias_patches:
-        table = fn.table(rows(tiling.bias_patches))
-        with fn.when(frame.thread.eq(frame.threads - 1)), fn.loop(0, len(tiling.bias_patches)) as i:
-            word, to, _, offset, _, width, _, stride = table(i)
-            with fn.when(word < 0):
+    for word, patches, element in _by_format(frame, tiling.patches):
+        table = fn.table([(at, patch.to, patch.pitch, *patch.matrix) for at, patch in zip(word, patches)])
+        with fn.loop(frame.thread, len(patches), frame.threads) as i:
+            at, to, pitch, offset, *matrix = table(i)
+            frame.library.pack(fn, packed + to, pitch, _source(frame, at, element) + offset, matrix)
+    with fn.when(frame.thread.eq(frame.threads - 1)):
+        if tiling.bias_rows:
+            table = fn.table(tiling.bias_rows)
+            with fn.loop(0, len(tiling.bias_rows)) as i:
+                to, width = table(i)
                 frame.fill(packed + to, 0, width)
-            with fn.when(word >= 0), fn.loop(0, width) as n:
-                source = frame.words.pointing_to(PTR)[word].pointing_to(frame.real)
-                packed[to + n] += source[offset + n * stride]
+        for word, patches, element in _by_format(frame, tiling.bias_patches):
+            table = fn.table([(at, patch.to, *patch.matrix) for at, patch in zip(word, patches)])
+            with fn.loop(0, len(patches)) as i:
+                at, to, offset, _, width, _, stride = table(i)
+                with fn.loop(0, width) as n:
+                    packed[to + n] += _source(frame, at, element)[offset + n * stride]
+
+
+def _by_format(frame: Frame, patches: list[Patch]) -> Iterator[tuple[list[int], list[Patch], Type]]:
+    """For each format, the patches that have it, and the argument that holds each one's source."""
+    formats = [TYPES[frame.blueprint.precision.inputs[patch.source.attr.number]] for patch in patches]
+    for element in dict.fromkeys(formats):
+        own = [patch for patch, format in zip(patches, formats) if format == element]
+        yield [frame.signature.word_of(abi.key_of(patch.source)) for patch in own], own, element
+
+
+def _source(frame: Frame, word: Value, element: Type) -> Pointer:
+    return frame.words.pointing_to(PTR)[word].pointing_to(element)
 
 
 def clear_sums(frame: Frame) -> None:
@@ -72,20 +80,33 @@ def accumulate(frame: Frame) -> None:
     with fn.loop(0, passes) as i:
         first, last = i * frame.tokens // passes, (i + 1) * frame.tokens // passes
         for accumulator in frame.blueprint.accumulators:
-            matrix, pitch = accumulator.matrix, accumulator.pitch
-            panels = columns(matrix.n, lanes, frame.blueprint.machine.panel_vectors)
-            table, (low, high) = fn.table(panels), frame.share(matrix.k)
             for a, b in accumulator.pairs:
-                (left, left_stride), (right, right_stride) = (
-                    frame.buffer(a, None, first),
-                    frame.buffer(b, None, first),
-                )
-                with fn.loop(0, a.size // matrix.k) as repeat, fn.loop(0, len(panels)) as panel:
-                    column, vectors = table(panel)
-                    spans = frame.spans([(left + repeat * matrix.k + low, 1, last - first)])
-                    to = frame.accumulators + (accumulator.offset + low * pitch) + column, pitch
-                    columns_of_b = right + repeat * matrix.n + column, right_stride
-                    frame.library.product(fn, vectors, high - low, spans, left_stride, columns_of_b, to, to)
+                with fn.loop(0, a.size // accumulator.matrix.k) as repeat:
+                    _add_outer(frame, accumulator, a, b, repeat, first, last - first)
+
+
+def _add_outer(
+    frame: Frame, into: Accumulator, a: Node, b: Node, repeat: Value, first: Value, tokens: Value
+) -> None:
+    """This member's rows of a' @ b, over some tokens."""
+    fn, library, matrix, is_paired = frame.fn, frame.library, into.matrix, frame.blueprint.precision.is_paired
+    panels = columns(matrix.n, library.lanes, frame.blueprint.machine.panel_vectors)
+    table, (low, high) = fn.table(panels), frame.share(matrix.k)
+    (left, left_stride), (right, right_stride) = frame.buffer(a, None, first), frame.buffer(b, None, first)
+    left, right, depth = left + repeat * matrix.k + low, right + repeat * matrix.n, tokens
+    if is_paired:
+        depth, pitch = (tokens + 1) >> 1, round_up(matrix.k, LINE) | LINE
+        library.pack(fn, frame.pairs, pitch, left, (tokens, high - low, left_stride, 1))
+        left, left_stride = frame.pairs, pitch
+    spans = frame.spans([(left, 1, depth)])
+    with fn.loop(0, len(panels)) as panel:
+        column, vectors = table(panel)
+        own: tuple[Pointer, Int] = right + column, right_stride
+        if is_paired:
+            own = left + depth * left_stride, vectors * library.lanes
+            library.pack(fn, *own, right + column, (tokens, own[1], right_stride, 1))
+        to = frame.accumulators + (into.offset + low * into.pitch) + column, into.pitch
+        library.product(fn, vectors, high - low, spans, left_stride, own, to, to)
 
 
 def write_gradients(frame: Frame) -> None:
@@ -114,13 +135,7 @@ def write_gradients(frame: Frame) -> None:
                 (frame["teams"], frame["team_stride"]),
             )
             frame.library.collect(
-                fn,
-                to + (low * matrix.k_stride + matrix.offset),
-                shape,
-                source,
-                pitch,
-                copies,
-                int(not is_tiled),
+                fn, to + (low * matrix.k_stride + matrix.offset), shape, (source, pitch), copies, not is_tiled
             )
             if not is_tiled:
                 frame.meet_all()
@@ -154,4 +169,6 @@ def _add_total(frame: Frame, store: Store) -> None:
             index = loops.enter_context(frame.fn.loop(0, size))
             to, source = to + index * stride, source + index * own
         copies = frame["threads"], frame["worker_stride"]
-        frame.library.collect(frame.fn, to, (*shape[-2:], *window.strides[-2:]), source, shape[-1], copies, 1)
+        frame.library.collect(
+            frame.fn, to, (*shape[-2:], *window.strides[-2:]), (source, shape[-1]), copies, True
+        )

@@ -1,0 +1,115 @@
+"""Frozen copies of modules, in the one form that `Stream` needs. Chunks here are time first."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cellfuse import tree
+from cellfuse.cells._protocol import initial_state
+from cellfuse.nn import layers
+from cellfuse.nn.recurrent import Recurrent, as_step
+from cellfuse.nn.rnn import network_of
+from cellfuse.runtime.call import parse
+from cellfuse.runtime.scan import as_layer
+from cellfuse.runtime.stack import Layer
+from cellfuse.runtime.timeline import Timeline
+
+Inputs = Mapping[str, Any]
+Leaves = tuple[list[Tensor], tree.Structure]
+
+
+class StockSnapshot:
+    def __init__(self, module: nn.RNNBase) -> None:
+        like = next(module.parameters())
+        self.dtype, self.device = like.dtype, like.device
+        if module._forward_pre_hooks:  # pruning and weight norm bring their weights up to date in one
+            with torch.random.fork_rng(devices=[]):
+                module(like.new_zeros(1, 1, module.input_size))
+        network = network_of(module)
+        weights = [{name: weight.detach().clone() for name, weight in own.items()} for own in network.weights]
+        self._network, self.algorithm = (
+            network._replace(weights=weights, dropout=0),
+            network.options.algorithm,
+        )
+        self._tensors = [weight for own in weights for weight in own.values()]
+        layers.check_alike(like, self._tensors)
+
+    def _nest(self, leaves: list[Tensor]) -> Any:
+        return tuple(leaves) if len(leaves) > 1 else leaves[0]
+
+    def initial_state(self, rows: int, row_inputs: Inputs) -> Leaves:
+        forms = self._network.forms
+        leaves = [self._tensors[0].new_zeros(len(forms), rows, size) for size in forms[0].state_sizes]
+        return tree.flatten(self._nest(leaves), "state")
+
+    def state_like(self, state: Any, row_inputs: Inputs) -> Leaves:
+        return self.initial_state(tree.flatten(state, "state")[0][0].shape[1], row_inputs)
+
+    def layers(self, state: Any) -> list[Layer] | None:
+        if not layers.can_fuse(self._network, self._tensors[0], self._tensors, is_stock=True):
+            return None
+        count = len(self._network.forms)
+        return [layers.layer_of(self._network, i, False, self.dtype, self.dtype, False) for i in range(count)]
+
+    def run(self, x: Tensor, state: Any, step_inputs: Inputs, row_inputs: Inputs) -> tuple[Tensor, Any]:
+        if step_inputs or row_inputs:
+            raise TypeError("only a Recurrent takes step_inputs and row_inputs")
+        is_fused = layers.can_fuse(self._network, x, self._tensors, is_stock=True)
+        run = layers.run_fused if is_fused else layers.run_plain
+        y, finals = run(self._network, x, tree.flatten(state, "state")[0], Timeline(*x.shape[:2]), None)
+        return y, self._nest(finals)
+
+
+class CustomSnapshot:
+    def __init__(self, module: Recurrent) -> None:
+        # Tensors that hooks have computed cannot be deep-copied while they have a history.
+        computed = [v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor)]
+        self._module = copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).eval()
+        self._module.requires_grad_(False)
+        like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
+        self.dtype, self.device, self.algorithm = like.dtype, like.device, module.algorithm
+
+    def initial_state(self, rows: int, row_inputs: Inputs) -> Leaves:
+        module = self._module
+        states = [
+            initial_state(c, rows, module.hidden_size, self.device, self.dtype, row_inputs)
+            for c in module.cells
+        ]
+        leaves, structures = zip(*(tree.flatten(state, "state") for state in states))
+        return [torch.stack(same) for same in zip(*leaves)], structures[0]
+
+    def state_like(self, state: Any, row_inputs: Inputs) -> Leaves:
+        """What an assigned state must look like. If only the next chunk's row inputs can tell, itself."""
+        given = tree.flatten(state, "state")
+        try:
+            return self.initial_state(given[0][0].shape[1], row_inputs) if self._is_declared else given
+        except (TypeError, ValueError):
+            return given
+
+    @property
+    def _is_declared(self) -> bool:
+        cell = self._module.cells[0]
+        return hasattr(cell, "initial_state") or isinstance(cell, nn.RNNCellBase)
+
+    def layers(self, state: Any) -> list[Layer] | None:
+        module, (leaves, structure) = self._module, tree.flatten(state, "state")
+        if module.backend == "torch" or any(len(leaf) != module.num_layers for leaf in leaves):
+            return None
+        found, width = [], module.input_size
+        for i, cell in enumerate(module.cells):
+            x = torch.zeros(2, leaves[0].shape[1], width, dtype=self.dtype, device=self.device)
+            own = tree.unflatten(structure, [leaf[i] for leaf in leaves])
+            if (layer := as_layer(parse(as_step(cell, module.hidden_size, {}), (x, {}), own))) is None:
+                return None
+            found.append(layer)
+            width = layer.loop.step.outputs[0].size
+        return found
+
+    def run(self, x: Tensor, state: Any, step_inputs: Inputs, row_inputs: Inputs) -> tuple[Tensor, Any]:
+        module = self._module
+        x = x.transpose(0, 1) if module.batch_first else x
+        y, state = module(x, state, step_inputs=step_inputs, row_inputs=row_inputs)
+        return y.transpose(0, 1) if module.batch_first else y, state

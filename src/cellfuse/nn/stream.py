@@ -1,0 +1,204 @@
+"""`Stream`: inference chunk by chunk."""
+
+import copy
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cellfuse import tree
+from cellfuse.backends.llvm import threads
+from cellfuse.capture.private import is_plain, without_autocast
+from cellfuse.nn.recurrent import Recurrent
+from cellfuse.nn.snapshots import CustomSnapshot, StockSnapshot
+from cellfuse.runtime.resident import Resident
+
+
+class Stream:
+    """Runs a unidirectional `LSTM`, `GRU`, `RNN` or `Recurrent` on one chunk of a sequence at a time.
+
+    `y = stream(x)` takes and gives the module's layout, and carries the state on to the next call. The
+    stream works on a snapshot of the weights, as in `eval()`, and computes no gradients.
+    """
+
+    def __init__(self, module: nn.RNNBase | Recurrent) -> None:
+        if not isinstance(module, (nn.RNNBase, Recurrent)):
+            raise TypeError(f"Stream takes an LSTM, GRU, RNN or Recurrent, not {type(module).__name__}")
+        if module.bidirectional:
+            raise ValueError("a bidirectional module needs the whole sequence, so it cannot be streamed")
+        with torch.inference_mode(False), torch.no_grad():
+            self._model = CustomSnapshot(module) if isinstance(module, Recurrent) else StockSnapshot(module)
+        self._batch_first, self._input_size = module.batch_first, module.input_size
+        self._leaves: list[Tensor] | None = None  # [layers, B, ...], in the precision of the loop
+        self._structure: tree.Structure
+        self._dtypes: list[torch.dtype] = []
+        self._is_batched, self._is_fresh = True, True
+        self._restarted: Tensor | None = None  # rows that were reset since the last chunk
+        self._row_inputs: Mapping[str, Any] = {}
+        self._forget_kernels()
+
+    def _forget_kernels(self) -> None:
+        self._lock = threading.Lock()
+        self._resident: Resident | None = None
+        self._is_unfit = False  # for `Resident`
+        self._shape: torch.Size | None = None  # of chunks that can go straight to the kernels
+        self._like: Tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "_resident", "_like")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _leaves=copy.deepcopy(state["_leaves"]))
+        self._forget_kernels()
+
+    def __call__(
+        self,
+        x: Tensor,
+        *,
+        step_inputs: Mapping[str, Any] | None = None,
+        row_inputs: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """The outputs for the next chunk. The keywords are those of `Recurrent`."""
+        with self._lock:
+            resident = self._resident
+            if (
+                type(x) is Tensor
+                and resident is not None
+                and x.shape == self._shape
+                and x.dtype is self._model.dtype
+                and x.is_cpu
+                and x.is_contiguous()
+                and not (step_inputs or row_inputs or x.is_neg())
+                and resident.threads == threads.available()
+                and (address := x.data_ptr())
+            ):
+                y = torch.empty_like(self._like)
+                resident.run(address, y.data_ptr())
+                return y
+            with torch.inference_mode(False), torch.no_grad(), without_autocast():
+                return self._take(x, step_inputs or {}, row_inputs or {})
+
+    @property
+    def state(self) -> Any:
+        """A copy of the state, in the module's layout; None until the number of rows is known."""
+        with self._lock:
+            return None if self._leaves is None else self._nested(self._leaves, self._is_batched)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if state is None:
+                self._leaves, self._shape, self._is_fresh = None, None, True
+                return
+            given, structure = tree.flatten(state, "state")
+            is_batched = not (isinstance(self._model, StockSnapshot) and given and given[0].dim() == 2)
+            given = given if is_batched else [leaf.unsqueeze(1) for leaf in given]
+            if not given or given[0].dim() < 2:
+                raise ValueError("state must hold tensors of shape [layers, B, ...]")
+            likes, own = self._model.state_like(tree.unflatten(structure, given), self._row_inputs)
+            leaves = tree.match(own, tree.unflatten(structure, given))
+            expected = [(list(like.shape), like.dtype, like.device) for like in likes]
+            if leaves is None or [(list(leaf.shape), leaf.dtype, leaf.device) for leaf in leaves] != expected:
+                raise ValueError(f"state must be {own}, with shapes, dtypes and devices {expected}")
+            self._adopt(leaves, own)
+            self._is_batched, self._is_fresh, self._restarted = is_batched, False, None
+
+    def reset(self, rows: Tensor | Sequence[int] | int | None = None) -> None:
+        """Put `rows`, given as indices or as a mask, back to the initial state.
+
+        Without `rows` all start again, and the next chunk may have another number of them.
+        """
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self._leaves is None:
+                return
+            count = self._leaves[0].shape[1]
+            mask = torch.zeros(count, dtype=torch.bool, device=self._model.device)
+            mask[
+                slice(None) if rows is None else list(rows) if isinstance(rows, (tuple, range)) else rows
+            ] = True
+            self._restart(mask)
+            self._restarted = mask if self._restarted is None else mask | self._restarted
+            self._is_fresh |= rows is None
+            self._shape = None
+
+    def _restart(self, rows: Tensor) -> None:
+        for leaf, initial in zip(
+            self._leaves or (), self._model.initial_state(len(rows), self._row_inputs)[0]
+        ):
+            leaf[:, rows] = initial[:, rows].to(leaf.dtype)
+
+    def _nested(self, leaves: list[Tensor], is_batched: bool = True) -> Any:
+        copies = [leaf.to(dtype, copy=True) for leaf, dtype in zip(leaves, self._dtypes)]
+        return tree.unflatten(self._structure, copies if is_batched else [leaf.squeeze(1) for leaf in copies])
+
+    def _adopt(self, leaves: list[Tensor], structure: tree.Structure) -> None:
+        """Make `leaves` the state, in the memory that the kernels already know if it fits."""
+        self._structure, self._dtypes, self._shape = structure, [leaf.dtype for leaf in leaves], None
+        if self._leaves is None or [leaf.shape for leaf in leaves] != [leaf.shape for leaf in self._leaves]:
+            wide = torch.promote_types(self._model.dtype, torch.float32)
+            formats = [wide if leaf.is_floating_point() else leaf.dtype for leaf in leaves]
+            self._leaves = [leaf.new_empty(leaf.shape, dtype=format) for leaf, format in zip(leaves, formats)]
+            self._resident = None
+        for own, leaf in zip(self._leaves, leaves):
+            own.copy_(leaf)
+
+    def _take(self, x: Tensor, step_inputs: Mapping[str, Any], row_inputs: Mapping[str, Any]) -> Tensor:
+        """Check a chunk, and set up whatever it needs."""
+        model, (steps, rows) = self._model, self._check(x)
+        self._row_inputs = row_inputs
+        if self._leaves is None or (self._is_fresh and rows != self._leaves[0].shape[1]):
+            self._adopt(*model.initial_state(rows, row_inputs))
+        elif self._restarted is not None:  # the initial state may depend on this chunk's row inputs
+            self._restart(self._restarted)
+        leaves = self._leaves
+        assert leaves is not None
+        self._is_batched, self._is_fresh, self._restarted = x.dim() > 2, False, None
+
+        is_simple = is_plain(x) and x.numel() and x.dim() <= 3 and not (step_inputs or row_inputs)
+        if (
+            is_simple
+            and not self._is_unfit
+            and (self._resident is None or self._resident.threads != threads.available())
+        ):
+            layers = model.layers(self._nested(leaves))
+            self._resident = layers and Resident(layers, leaves, steps, model.algorithm)  # type: ignore[assignment]
+            if self._resident is None or self._resident.formats != (model.dtype, model.dtype):
+                self._resident, self._is_unfit = None, True
+        if is_simple and self._resident is not None:
+            x = x.resolve_neg().contiguous()
+            if not x.data_ptr():
+                raise RuntimeError("cellfuse got a tensor whose storage has been freed")
+            self._shape = None
+            self._resident.expect(steps, self._batch_first)
+            self._like = x.new_empty(*x.shape[:-1], self._resident.layers[-1].loop.step.outputs[0].size)
+            self._shape, y = x.shape, torch.empty_like(self._like)
+            self._resident.run(x.data_ptr(), y.data_ptr())
+            return y
+
+        chunk = x.unsqueeze(1) if x.dim() == 2 else x.transpose(0, 1) if self._batch_first else x
+        y, state = model.run(chunk, self._nested(leaves), step_inputs, row_inputs)
+        for own, new in zip(leaves, tree.match(self._structure, state) or ()):
+            own.copy_(new)
+        return y.squeeze(1) if x.dim() == 2 else y.transpose(0, 1) if self._batch_first else y
+
+    def _check(self, x: Tensor) -> tuple[int, int]:
+        """The steps and rows of a chunk."""
+        model = self._model
+        if not isinstance(x, Tensor):
+            raise TypeError(f"a chunk must be a tensor, not {type(x).__name__}")
+        is_ranked = x.dim() in (2, 3) if isinstance(model, StockSnapshot) else x.dim() >= 3
+        if not is_ranked or x.shape[min(x.dim() - 1, 2)] != self._input_size:
+            layout = "B, T" if self._batch_first else "T, B"
+            raise ValueError(f"a chunk must be [{layout}, {self._input_size}]; got {list(x.shape)}")
+        if (x.dtype, x.device) != (model.dtype, model.device):
+            raise ValueError(f"a chunk must be {model.dtype} on {model.device}; got {x.dtype} on {x.device}")
+        steps, rows = (len(x), 1) if x.dim() == 2 else x.shape[1::-1] if self._batch_first else x.shape[:2]
+        if self._leaves is not None and not self._is_fresh and rows != self._leaves[0].shape[1]:
+            raise ValueError(
+                f"the stream has {self._leaves[0].shape[1]} rows, but the chunk {rows}; call reset() first"
+            )
+        return steps, rows
