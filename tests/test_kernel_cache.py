@@ -1,0 +1,138 @@
+"""Kernels are compiled seldom, shared between processes, and never trusted when damaged."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from oracle import check_module, check_scan, machine, randn, stock, weight
+
+import cellfuse
+from benchmarks.fresh import call_in_new_process
+from cellfuse.backends.llvm import jit
+from cellfuse.runtime import cache, kernels
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+
+
+@contextmanager
+def counting_compilations():
+    with mock.patch.object(jit, "compile_object", wraps=jit.compile_object) as compiler:
+        yield compiler
+
+
+def compilations_for_a_gru():
+    with counting_compilations() as compiler:
+        check_module(stock("GRU", 2, 3), randn(6, 4, 2), threads=1, lanes=4)
+    return compiler.call_count
+
+
+def compilations_for_a_new_step(size):
+    """No other test has a step of this `size`, so it is in no cache."""
+    with counting_compilations() as compiler, torch.no_grad():
+        check_scan(lambda x, h: torch.tanh(x - h), randn(3, 2, size), randn(2, size), threads=1)
+    return compiler.call_count
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_a_second_process_compiles_only_what_is_damaged(folder):
+    def in_new_process(hash_seed):
+        environment = {"PYTHONPATH": os.path.dirname(__file__), "PYTHONHASHSEED": hash_seed}
+        return call_in_new_process(__name__, "compilations_for_a_gru", env=environment)
+
+    compiled = in_new_process("1")
+    entries = sorted(folder.iterdir(), key=os.path.getsize)
+    assert compiled == len(entries) >= 2
+    entries[0].write_bytes(entries[0].read_bytes()[:-1])
+    assert in_new_process("2") == 1
+    assert all(cache.read(entry.stem) for entry in entries)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data + b"\0", lambda data: data[:-1] + b"?"],
+    ids=["empty", "cut", "extended", "changed"],
+)
+def test_a_damaged_entry_is_a_miss(folder, damage):
+    cache.write("name", b"object code")
+    assert cache.read("name") == b"object code"
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.read("name") is None
+
+
+def test_an_entry_under_another_name_is_a_miss(folder):
+    cache.write("first", b"object code")
+    (entry,) = folder.iterdir()
+    entry.rename(entry.with_stem("second"))
+    assert cache.read("second") is None
+
+
+def test_a_folder_that_cannot_be_made_is_done_without(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("CELLFUSE_CACHE_DIR", str(folder / "file" / "cache"))
+    assert compilations_for_a_new_step(41)
+
+
+@posix_only
+def test_a_read_only_folder_is_done_without(folder):
+    folder.chmod(0o500)
+    assert compilations_for_a_new_step(43)
+
+
+def test_a_failed_write_leaves_nothing_behind(folder):
+    with mock.patch.object(os, "replace", side_effect=OSError("no space left")):
+        assert compilations_for_a_new_step(47)
+    assert not list(folder.iterdir())
+
+
+@posix_only
+def test_a_folder_that_anyone_can_write_to_is_not_used(folder):
+    cache.write("name", b"object code")
+    folder.chmod(0o777)
+    assert cache.read("name") is None
+
+
+def test_the_oldest_entries_go_when_the_folder_is_full(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    (folder / "notes.txt").write_bytes(bytes(5000))
+    for i in range(5):
+        cache.write(str(i), bytes(1000))
+        os.utime(next(folder.glob(f"{i}.*")), (i, i))
+    assert sorted(path.stem for path in folder.iterdir()) == ["2", "3", "4", "notes"]
+
+
+@pytest.mark.parametrize("how", ["module", "scan"])
+def test_any_steps_and_rows_need_only_a_few_variants(how):
+    module, w = stock("RNN", 6, 6), weight(6, 6)
+
+    def run(x):
+        if how == "module":
+            return module(x)
+        return cellfuse.scan(lambda x, h: (x @ w + h.view(len(h), -1) @ w).sin(), x, x[0], strict=True)
+
+    with machine(threads=1), mock.patch.object(kernels, "build", wraps=kernels.build) as build:
+        for steps in (1, 2, 6, 50, 301):
+            for rows in (1, 2, 3, 6, 17, 67):
+                run(randn(steps, rows, 6))[0].sum().backward()
+    assert 0 < build.call_count <= 2 * 3  # each has a forward and a backward kernel
+
+
+def test_a_python_number_that_keeps_changing_is_not_compiled_in():
+    xs, init = randn(6, 4, 7), randn(4, 7)
+
+    def run(leak):
+        check_scan(lambda x, h: leak * h + torch.tanh(x) * (1 - leak), xs, init, threads=1)
+
+    run(0.9)
+    run(0.8)  # a few round numbers, such as 0 and 1, simplify the graph and get kernels of their own
+    with counting_compilations() as compiler:
+        for leak in (0.7, 0.61, -0.25, 1e-3, 17.0):
+            run(leak)
+    assert compiler.call_count == 0
