@@ -8,8 +8,10 @@ from cellfuse.nn.cell import GRUCell, LSTMCell, RNNCell
 from cellfuse.nn.convert import convert, revert
 from cellfuse.nn.gates import get_gate, set_gate
 from cellfuse.nn.layouts import export_weights, import_weights
+from cellfuse.nn.loss import softmax_cross_entropy
 from cellfuse.nn.recurrent import Recurrent
 from cellfuse.nn.rnn import GRU, LSTM, RNN
+from cellfuse.nn.stream import Stream
 from cellfuse.runtime.memory import track_memory
 from cellfuse.runtime.scan import scan
 from cellfuse.runtime.workspace import release_workspaces
@@ -23,6 +25,7 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "Recurrent",
+    "Stream",
     "UnsupportedStep",
     "cells",
     "convert",
@@ -35,5 +38,6 @@ __all__ = [
     "revert",
     "scan",
     "set_gate",
+    "softmax_cross_entropy",
     "track_memory",
 ]
