@@ -11,8 +11,9 @@ import torch
 
 import cellfuse
 from cellfuse import cli
+from cellfuse.cli import bench, memory
 
-SMALL = "bench --input-size 3 --hidden-size 5 --batch-size 7 --seq-length 6 --seconds 0.01"
+SMALL = "bench --input-size 3 --hidden-size 5 --batch-size 7 --seq-length 6 --seconds 0.01 --no-memory"
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,12 @@ def entries_per_second(output):
         ("--cell GRU --num-layers 2 --dtype float64", "GRU(3, 5, num_layers=2), T=6, B=7, float64"),
         ("--cell rnn --forward-only --lengths random", "T=1..6, B=7, float32, forward only"),
         ("--algorithm standard --threads 1", "algorithm=standard, threads=1"),
+        ("--recompute --num-layers 2", "recompute=True"),
+        ("--recompute sqrt --lengths random", "recompute=sqrt"),
+        ("--dtype bfloat16", "bfloat16, forward and backward"),
+        ("--dtype float16 --vocab-size 11 --cell gru", "float16, forward and backward"),
+        ("--vocab-size 11 --lengths random", "num_layers=1) with a loss over 11 classes"),
+        ("--vocab-size 11 --forward-only --dtype bfloat16", "with a loss over 11 classes"),
     ],
 )
 def test_prints_both_rates(flags, heading, capsys):
@@ -52,7 +59,7 @@ def test_rate_is_entries_over_time_without_warm_up(lengths, monkeypatch, capsys)
         seen.add(len(arguments[0]))
         now[0] += len(arguments[0]) / 8 + next(delays)
 
-    monkeypatch.setattr(cli, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     with torch.nn.modules.module.register_module_forward_pre_hook(tick):
         assert cli.main(f"{SMALL} --lengths {lengths}".split()) == 0
     assert entries_per_second(capsys.readouterr().out) == {"cellfuse": 56, "torch": 56}
@@ -80,6 +87,41 @@ def test_wrong_results_are_not_timed(spoil, named, monkeypatch, capsys):
     assert not entries_per_second(captured.out)
 
 
+def test_a_wrong_loss_is_not_timed(monkeypatch, capsys):
+    right = cellfuse.softmax_cross_entropy
+    monkeypatch.setattr(cellfuse, "softmax_cross_entropy", lambda *arguments: 1.01 * right(*arguments))
+    assert cli.main(f"{SMALL} --vocab-size 11".split()) == 1
+    assert "the loss differs from torch's" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [("", False), ("--recompute", True), ("--recompute True", True), ("--recompute sqrt", "sqrt")],
+)
+def test_recompute_reaches_the_module(flags, mode, monkeypatch):
+    seen, lstm = [], cellfuse.LSTM
+    monkeypatch.setattr(cellfuse, "LSTM", lambda *a, **k: seen.append(k["recompute"]) or lstm(*a, **k))
+    assert cli.main(f"{SMALL} {flags}".split()) == 0
+    assert seen == [mode]
+
+
+@pytest.mark.skipif(not memory.is_measurable(), reason="reads /proc")
+def test_peak_memory_counts_the_call_and_not_the_data(capsys):
+    """The output takes 16 MiB, and the input 128."""
+    sizes = "--input-size 256 --hidden-size 32 --batch-size 512 --seq-length 256 --threads 1"
+    assert cli.main(f"bench --cell rnn {sizes} --forward-only --seconds 0.01".split()) == 0
+    output = capsys.readouterr().out
+    peaks = dict(re.findall(r"^\s*(cellfuse|torch)\s.*x\s+([\d.]+)\s*$", output, re.MULTILINE))
+    assert "peak MiB" in output
+    assert all(15 < float(peaks[library]) < 128 for library in ("cellfuse", "torch"))
+
+
+def test_says_why_memory_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(memory, "is_measurable", lambda: False)
+    assert cli.main(SMALL.removesuffix("--no-memory").split()) == 0
+    assert "Peak memory is left out" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -96,6 +138,8 @@ def test_wrong_results_are_not_timed(spoil, named, monkeypatch, capsys):
         "--algorithm fastest",
         "--lengths 20",
         "--hidden 8",
+        "--recompute always",
+        "--vocab-size 0",
     ],
 )
 def test_a_bad_option_is_named(flags, capsys):

@@ -1,0 +1,115 @@
+"""`cellfuse bench`: check against torch, then measure both libraries and print a table."""
+
+import copy
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from torch import Tensor
+
+from cellfuse.cli import memory
+from cellfuse.cli.arguments import RECOMPUTE
+from cellfuse.cli.workload import LIBRARIES, Batch, Model, make_batches
+
+# Of the error's norm, relative to the result's.
+TOLERANCES = {"float32": 1e-3, "float64": 1e-9, "bfloat16": 5e-2, "float16": 1e-2}
+TURNS = 4
+
+
+class Mismatch(Exception):
+    """cellfuse and torch computed different things, so their times cannot be compared."""
+
+
+@dataclass
+class Measurement:
+    entries: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+
+    @property
+    def entries_per_second(self) -> float:
+        return self.entries / self.seconds
+
+
+def run(options: Namespace) -> None:
+    console = Console(highlight=False)
+    console.print(_describe(options), soft_wrap=True)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    models = {library: Model(library, options) for library in LIBRARIES}
+    models["cellfuse"].load_state_dict(models["torch"].state_dict())
+    batches = make_batches(options)
+    with console.status("Compiling, and checking against torch"):
+        _check(models["cellfuse"], models["torch"], batches, TOLERANCES[options.dtype])
+    # No spinner while timing: its thread would compete with the work.
+    console.print("Results match torch's.")
+    measurements = _take_turns(models, batches, options.seconds)
+    del models, batches  # The new processes need the room.
+    peaks = {}
+    if memory.is_measurable() and not options.no_memory:
+        with console.status("Measuring peak memory"):
+            peaks = {library: memory.peak_in_new_process(library, options) for library in LIBRARIES}
+    console.print(_table(measurements, peaks))
+    if not (peaks or options.no_memory):
+        console.print(f"Peak memory is left out: it is read from {memory.STATUS}, which only Linux has.")
+
+
+def _check(ours: Model, theirs: Model, batches: list[Batch], tolerance: float) -> None:
+    """This is also the warm-up: both models run every shape once."""
+    # In half precision torch rounds its state at every step, so its float32 is the better judge.
+    judge = copy.deepcopy(theirs).float() if batches[0].x.element_size() < 4 else None
+    for batch in batches:
+        results, expected = ours.run(batch), theirs.run(batch)
+        _compare(results, expected if judge is None else judge.run(batch.in_float32()), tolerance)
+
+
+def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], tolerance: float) -> None:
+    for name, expected in theirs.items():
+        error, size = float((ours[name] - expected).norm()), float(expected.norm())
+        if not error <= tolerance * size:  # NaN fails too
+            raise Mismatch(f"{name} differs from torch's: its norm is {size:.3g}, the error's {error:.3g}")
+
+
+def _take_turns(models: dict[str, Model], batches: list[Batch], seconds: float) -> dict[str, Measurement]:
+    """Alternate between the models, so that a busy spell on the machine slows them alike."""
+    measurements = {name: Measurement() for name in models}
+    for turn in range(1, TURNS + 1):
+        for name, model in models.items():
+            total = measurements[name]
+            while total.seconds < seconds * turn / TURNS:
+                start = time.perf_counter()
+                for batch in batches:
+                    model.run(batch)
+                total.seconds += time.perf_counter() - start
+                total.entries += sum(batch.entries for batch in batches)
+                total.batches += len(batches)
+    return measurements
+
+
+def _describe(options: Namespace) -> str:
+    sizes = f"{options.input_size}, {options.hidden_size}, num_layers={options.num_layers}"
+    top = f" with a loss over {options.vocab_size:,} classes" if options.vocab_size else ""
+    steps = f"T={'1..' if options.lengths == 'random' else ''}{options.seq_length}"
+    work = "forward only" if options.forward_only else "forward and backward"
+    return (
+        f"{options.cell.upper()}({sizes}){top}, {steps}, B={options.batch_size}, {options.dtype}, {work}, "
+        f"recompute={RECOMPUTE[options.recompute]}, algorithm={options.algorithm}, threads={options.threads}"
+    )
+
+
+def _table(measurements: dict[str, Measurement], peaks: dict[str, int]) -> Table:
+    headers = ["entries/s", "ms/batch", "speed-up", *(["peak MiB"] if peaks else [])]
+    table = Table("", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    for name, total in measurements.items():
+        table.add_row(
+            name,
+            f"{total.entries_per_second:,.0f}",
+            f"{1e3 * total.seconds / total.batches:,.3f}",
+            f"{total.entries_per_second / measurements['torch'].entries_per_second:.2f}x",
+            *([f"{peaks[name] / 2**20:,.1f}"] if peaks else []),
+        )
+    return table
