@@ -2,6 +2,7 @@
 
 Training is forward and backward from a given output gradient, to the input and every parameter.
 Progress goes to standard error, the tables to standard output. A mismatch ends with status 1.
+Other measurements are modules of their own: benchmarks.first_call, .lengths, .memory and .precision.
 """
 
 import argparse
@@ -13,15 +14,23 @@ from importlib.util import find_spec
 from itertools import product
 from typing import NamedTuple
 
-import torch
-
 from benchmarks import machine, report
 from benchmarks.cells import CellProblem
 from benchmarks.contest import Mismatch, check, take_turns
+from benchmarks.loss import LossProblem
+from benchmarks.options import parse
+from benchmarks.single_step import StepProblem
 from benchmarks.stock import StockProblem
+from benchmarks.streaming import StreamProblem
 from benchmarks.workloads import Workload
 
-SUITES = {"stock": StockProblem, "cells": CellProblem}
+SUITES = {
+    "stock": StockProblem,
+    "cells": CellProblem,
+    "streaming": StreamProblem,
+    "loss": LossProblem,
+    "step": StepProblem,
+}
 MODES = ("training", "inference")
 # Each peer, and the packages that it needs.
 PEERS = {
@@ -31,7 +40,6 @@ PEERS = {
     "torch.compile": ["torch"],
     "jax": ["jax"],
 }
-QUICK_SECONDS = 0.3
 
 
 class Section(NamedTuple):
@@ -42,15 +50,17 @@ class Section(NamedTuple):
     workloads: list[Workload]
     peers: list[str]
 
+    @property
+    def unit(self) -> str:
+        return SUITES[self.suite].UNIT
+
     def __str__(self) -> str:
         return f"{self.suite}, {self.mode}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args(argv)
-    if options.threads < 1 or not options.seconds > 0:
-        parser.error("--threads and --seconds must be above 0")
+    options = parse(parser, argv)
     try:
         sections = _choose(options)
     except ValueError as error:
@@ -59,7 +69,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if missing := [package for package in packages if not find_spec(package)]:
         parser.error(f"not installed: {', '.join(missing)}. Use `make bench`, or name fewer --peers")
 
-    torch.set_num_threads(options.threads)
     peak = machine.fma_peak(options.threads)
     results, failures = [], []
     for section in sections:
@@ -67,7 +76,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for workload in section.workloads:
             try:
                 rows.append(measure(section, workload, options.seconds))
-                outcome = ", ".join(f"{name} {1e3 * time:.2f} ms" for name, time in rows[-1].seconds.items())
+                outcome = ", ".join(
+                    f"{name} {report.in_unit(time, section.unit)} {section.unit}"
+                    for name, time in rows[-1].seconds.items()
+                )
             except Mismatch as mismatch:
                 outcome = f"MISMATCH in {mismatch}"
                 failures.append(f"{section}, {workload.name}: {outcome}")
@@ -80,15 +92,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"\n{machine.processor()}, threads={options.threads}, FMA peak {peak / 1e9:.0f} GFLOP/s; {versions}."
     )
     for section, rows in zip(sections, results):
-        print(f"\n{'### ' if options.markdown else ''}{str(section).capitalize()}\n")
-        print(report.results_table(rows, section.peers, peak, options.markdown))
-    print(f"\n{report.LEGEND}\n")
+        print(f"\n{'### ' if options.markdown else ''}{str(section).capitalize()} ({section.unit})\n")
+        print(report.results_table(rows, section.peers, peak, options.markdown, section.unit))
+    has_flops = any(row.flops for rows in results for row in rows)
+    print(f"\n{report.LEGEND}{f' {report.PEAK_LEGEND}' if has_flops else ''}\n")
     summaries = [f"{section}: {report.summary(rows)}" for section, rows in zip(sections, results)]
     print("\n".join(f"- {line}" for line in summaries + failures))
     return 1 if failures else 0
 
 
-def measure(section: Section, workload: Workload, seconds: float) -> report.Row:
+def measure(section: Section, workload: Workload, seconds: float | None) -> report.Row:
     problem = SUITES[section.suite](workload, training=section.mode == "training")
     built = {name: problem.contender(name) for name in ["cellfuse", *section.peers]}
     contenders = {name: contender for name, contender in built.items() if contender}
@@ -96,7 +109,8 @@ def measure(section: Section, workload: Workload, seconds: float) -> report.Row:
     for name, contender in contenders.items():
         if name != "torch":
             check(name, contender.results(), expected, problem.tolerance)
-    return report.Row(workload, problem.flops(), take_turns(contenders, seconds))
+    times = take_turns(contenders, seconds or problem.SECONDS, batched=section.unit == "µs")
+    return report.Row(workload, problem.flops(), times)
 
 
 def _choose(options: argparse.Namespace) -> list[Section]:
@@ -125,16 +139,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--suite", nargs="+", choices=SUITES, help="default: stock")
     add("--mode", nargs="+", choices=MODES, default=MODES, help="default: both")
     add("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="default: all; torch is eager torch")
-    add("--seconds", type=float, default=3.0, help="time for each row, all contenders together (default: 3)")
-    add(
-        "--quick",
-        dest="seconds",
-        action="store_const",
-        const=QUICK_SECONDS,
-        help=f"--seconds {QUICK_SECONDS}",
-    )
-    add("--threads", type=int, default=torch.get_num_threads(), help="for everyone (default: %(default)s)")
-    add("--markdown", action="store_true", help="print the tables as Markdown")
     return parser
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 import cellfuse
 import cellfuse.cells
 from benchmarks import hoisted
-from benchmarks.contest import TOLERANCE, Contender
+from benchmarks.contest import TOLERANCE, Contender, Problem
 from benchmarks.workloads import CELLS, Workload
 
 OPS = SimpleNamespace(
@@ -25,9 +25,7 @@ OPS = SimpleNamespace(
 )
 
 
-class CellProblem:
-    """The weights and data of one row, and each library's way to run them."""
-
+class CellProblem(Problem):
     WORKLOADS = CELLS
     PEERS: ClassVar = dict.fromkeys(("training", "inference"), ("torch", "torch.compile", "jax"))
 

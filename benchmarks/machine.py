@@ -4,8 +4,10 @@ import ctypes
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from llvmlite import binding, ir
 
 from benchmarks.contest import settle
@@ -20,6 +22,16 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"{names[0] if names else platform.machine()} ({binding.get_host_cpu_name()})"
+
+
+def heading() -> str:
+    versions = ", ".join(f"{package} {version(package)}" for package in ("cellfuse", "torch"))
+    return f"{processor()}, threads={torch.get_num_threads()}; {versions}"
+
+
+def has_bfloat16() -> bool:
+    features = binding.get_host_cpu_features()
+    return any(features.get(name) for name in ("avx512bf16", "amx-bf16", "bf16"))
 
 
 def fma_peak(threads: int, trials: int = 15) -> float:

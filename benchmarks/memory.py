@@ -1,88 +1,97 @@
-"""Peak resident memory of an LSTM call, in units of one layer's output, beside torch's. Linux only.
+"""Peak resident memory of an LSTM call beside torch's, and the time that saving memory costs. Linux only.
 
-Each figure comes from a new process, and counts what the call needs beyond the weights, the input and
+Each peak comes from a new process, and counts what the call needs beyond the weights, the input and
 the output gradient. A tiny call first pays the one-off costs: compiling, and starting threads.
 """
 
 import argparse
-import gc
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 import cellfuse
+from benchmarks import machine, options
+from benchmarks.contest import Contender, take_turns
 from benchmarks.fresh import call_in_new_process
 from benchmarks.report import table
+from cellfuse.cli.memory import STATUS, is_measurable, peak_growth
 
 STEPS, ROWS, INPUT, HIDDEN = 3000, 48, 8, 192
 WARM_UP_STEPS = 4
-STATUS = Path("/proc/self/status")
+CALLS = {
+    "training": {"training": True},
+    "training, recompute=True": {"training": True, "recompute": True},
+    'training, recompute="sqrt"': {"training": True, "recompute": "sqrt"},
+    "three layers under no_grad": {"training": False, "num_layers": 3},
+}
 
 
 def peak_memory(
     library: str, *, training: bool, num_layers: int = 1, recompute: bool | str = False, steps: int = STEPS
 ) -> float:
     """The peak of one call to the LSTM of `library` ("cellfuse" or "torch"), in outputs of one layer."""
-    arguments = (library, training, num_layers, recompute, steps)
+    arguments = (library, training, num_layers, recompute, steps, torch.get_num_threads())
     return call_in_new_process("benchmarks.memory", "peak_in_this_process", *arguments)
 
 
 def peak_in_this_process(
-    library: str, training: bool, num_layers: int, recompute: bool | str, steps: int
+    library: str, training: bool, num_layers: int, recompute: bool | str, steps: int, threads: int
 ) -> float:
+    torch.set_num_threads(threads)
+    module = _module(library, num_layers, recompute)
+    _call(module, training, WARM_UP_STEPS)()
+    return peak_growth(_call(module, training, steps)) / (steps * ROWS * HIDDEN * 4)
+
+
+def _module(library: str, num_layers: int = 1, recompute: bool | str = False) -> torch.nn.LSTM:
     if library == "cellfuse":
-        module = cellfuse.LSTM(INPUT, HIDDEN, num_layers, recompute=recompute, strict=True)
-    elif library == "torch" and recompute is False:
-        module = torch.nn.LSTM(INPUT, HIDDEN, num_layers)
-    else:
-        raise ValueError(f"no such LSTM: library={library!r}, recompute={recompute!r}")
-
-    def data(steps: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        x = torch.randn(steps, ROWS, INPUT, requires_grad=training)
-        return x, torch.randn(steps, ROWS, HIDDEN) if training else None
-
-    def run(x: torch.Tensor, output_gradient: torch.Tensor | None) -> None:
-        with torch.set_grad_enabled(training):
-            y, _ = module(x)
-        if training:
-            y.backward(output_gradient)
-
-    run(*data(WARM_UP_STEPS))
-    x, output_gradient = data(steps)
-    gc.collect()
-    with suppress(OSError):  # Forget earlier peaks. Where that is refused, the figure can only be too high.
-        Path("/proc/self/clear_refs").write_text("5")
-    before = _status_bytes("VmRSS")
-    run(x, output_gradient)
-    return (_status_bytes("VmHWM") - before) / (steps * ROWS * HIDDEN * x.element_size())
+        return cellfuse.LSTM(INPUT, HIDDEN, num_layers, recompute=recompute, strict=True)
+    if library == "torch" and recompute is False:
+        return torch.nn.LSTM(INPUT, HIDDEN, num_layers)
+    raise ValueError(f"no such LSTM: library={library!r}, recompute={recompute!r}")
 
 
-def _status_bytes(field: str) -> int:
-    fields = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
-    return 1024 * int(fields[field].split()[0])
+def _call(module: torch.nn.LSTM, training: bool, steps: int) -> Callable[[], object]:
+    """The data is allocated here, before the call."""
+    x = torch.randn(steps, ROWS, INPUT, requires_grad=training)
+    if not training:
+        return torch.no_grad()(partial(module, x))
+    output_gradient = torch.randn(steps, ROWS, HIDDEN)
+    return lambda: module(x)[0].backward(output_gradient)
+
+
+def training_times(steps: int, seconds: float) -> dict[str, float]:
+    """Our seconds for each of the `CALLS` that train."""
+    contenders = {
+        name: Contender(_call(_module("cellfuse", recompute=call.get("recompute", False)), True, steps))
+        for name, call in CALLS.items()
+        if call["training"]
+    }
+    return take_turns(contenders, seconds * len(contenders))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
-    parser.add_argument("--markdown", action="store_true", help="print the table as Markdown")
-    options = parser.parse_args(argv)
-    if not STATUS.exists():
+    parser.add_argument("--steps", type=int, default=STEPS, help="T (default: %(default)s)")
+    chosen = options.parse(parser, argv, seconds=3.0)
+    if chosen.steps < 1:
+        parser.error("--steps must be above 0")
+    if not is_measurable():
         parser.error(f"this needs {STATUS}, which only Linux has")
-    calls = {
-        "training": {"training": True},
-        "training, recompute=True": {"training": True, "recompute": True},
-        'training, recompute="sqrt"': {"training": True, "recompute": "sqrt"},
-        "three layers under no_grad": {"training": False, "num_layers": 3},
-    }
-    lines = []
-    for name, call in calls.items():
-        theirs = "-" if "recompute" in call else f"{peak_memory('torch', **call):.2f}"
-        lines.append([name, f"{peak_memory('cellfuse', **call):.2f}", theirs])
-    unit = f"one layer's output ({STEPS * ROWS * HIDDEN * 4 / 2**20:.0f} MiB)"
-    print(f"Peak resident memory of LSTM({INPUT}, {HIDDEN}), T={STEPS}, B={ROWS}, in units of {unit}.\n")
-    print(table(["call", "cellfuse", "torch"], lines, options.markdown))
+    lines, times = [], training_times(chosen.steps, chosen.seconds)
+    for name, call in CALLS.items():
+        peak = partial(peak_memory, steps=chosen.steps, **call)
+        theirs = "-" if "recompute" in call else f"{peak('torch'):.2f}"
+        time = f"{1e3 * times[name]:.0f}" if name in times else "-"
+        added = f"{times[name] / times['training'] - 1:+.0%}" if "recompute" in call else "-"
+        lines.append([name, f"{peak('cellfuse'):.2f}", theirs, time, added])
+    unit = f"one layer's output ({chosen.steps * ROWS * HIDDEN * 4 / 2**20:.0f} MiB)"
+    print(f"{machine.heading()}.")
+    print(
+        f"Peak resident memory of LSTM({INPUT}, {HIDDEN}), T={chosen.steps}, B={ROWS}, in units of {unit}.\n"
+    )
+    print(table(["call", "cellfuse", "torch", "cellfuse's ms", "time added"], lines, chosen.markdown))
 
 
 if __name__ == "__main__":

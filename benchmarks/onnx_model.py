@@ -9,9 +9,10 @@ from torch import nn
 GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-def to_onnx(module: nn.RNNBase, steps: int, rows: int, ragged: bool) -> bytes:
+def to_onnx(module: nn.RNNBase, steps: int, rows: int, ragged: bool, takes_state: bool = False) -> bytes:
     """Takes `x`, and `lengths` if ragged. Gives the last layer's Y, then each layer's final states.
 
+    With `takes_state`, each final state such as `h0` starts from an input `initial_h0`, not from zeros.
     Y stays in ONNX's own [T, directions, B, H] layout, so that a peer pays for no transpose at the end.
     """
     op, hidden = module.mode.removesuffix("_TANH"), module.hidden_size
@@ -23,7 +24,8 @@ def to_onnx(module: nn.RNNBase, steps: int, rows: int, ragged: bool) -> bytes:
     for n in range(module.num_layers):
         constants |= {f"{name}{n}": array for name, array in _layer_weights(module, op, n).items()}
         finals = [f"h{n}", f"c{n}"] if op == "LSTM" else [f"h{n}"]
-        operands = [f"x{n}" if n else "x", f"W{n}", f"R{n}", f"B{n}", *(["lengths"] if ragged else [])]
+        operands = [f"x{n}" if n else "x", f"W{n}", f"R{n}", f"B{n}", "lengths" if ragged else ""]
+        operands += [f"initial_{name}" for name in finals if takes_state]
         nodes.append(helper.make_node(op, operands, [f"y{n}", *finals], **attributes))
         states += finals
         if n + 1 < module.num_layers:
@@ -38,6 +40,10 @@ def to_onnx(module: nn.RNNBase, steps: int, rows: int, ragged: bool) -> bytes:
     inputs = [declare("x", TensorProto.FLOAT, [steps, rows, module.input_size])]
     if ragged:
         inputs.append(declare("lengths", TensorProto.INT32, [rows]))
+    if takes_state:
+        inputs += [
+            declare(f"initial_{name}", TensorProto.FLOAT, [directions, rows, hidden]) for name in states
+        ]
     outputs = [declare(f"y{module.num_layers - 1}", TensorProto.FLOAT, [steps, directions, rows, hidden])]
     outputs += [declare(name, TensorProto.FLOAT, [directions, rows, hidden]) for name in states]
     initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]

@@ -15,28 +15,41 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from benchmarks.contest import Contender
 
 
-def onnxruntime_peer(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Contender:
+def onnxruntime_session(model: bytes, threads: int):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read on import.
     import onnxruntime
 
-    model, feed = _model_and_feed(module, x, lengths)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def openvino_model(model: bytes):
+    import openvino
+
+    return openvino.Core().read_model(model)
+
+
+def openvino_compiled(model, threads: int):
+    import openvino
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the processor has that.
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    return openvino.Core().compile_model(model, "CPU", settings)
+
+
+def onnxruntime_peer(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Contender:
+    model, feed = _model_and_feed(module, x, lengths)
+    session = onnxruntime_session(model, torch.get_num_threads())
     return Contender(partial(session.run, None, feed), partial(_as_torch_gives, module, lengths))
 
 
 def openvino_peer(module: nn.RNNBase, x: Tensor, lengths: Tensor | None) -> Contender:
-    import openvino
-
     model, feed = _model_and_feed(module, x, lengths)
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bfloat16 where the processor has that.
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-    }
-    core = openvino.Core()
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    request = openvino_compiled(openvino_model(model), torch.get_num_threads()).create_infer_request()
     call = partial(request.infer, feed, share_inputs=True, share_outputs=True)
     return Contender(call, lambda outputs: _as_torch_gives(module, lengths, outputs.to_tuple()))
 

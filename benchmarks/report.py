@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from benchmarks.workloads import Workload
 
 LEGEND = (
-    "Times are medians in ms, in float32; a dash is a peer that cannot run the row. speed-up: the best "
-    "peer's time over ours. ceiling: the speed-up if the matrix products ran at the FMA peak and the rest "
-    "were free. of peak: our rate in those products, as a share of the peak."
+    "Times are medians in float32; a dash is a peer that cannot run the row. speed-up: the best peer's "
+    "time over ours."
 )
+PEAK_LEGEND = (
+    "ceiling: the speed-up if the matrix products ran at the FMA peak and the rest were free. of peak: our "
+    "rate in those products, as a share of the peak."
+)
+UNITS = {"ms": (1e3, ".2f"), "µs": (1e6, ",.1f")}
 
 
 @dataclass(frozen=True)
@@ -25,15 +29,24 @@ class Row:
         return min(peers) / self.seconds["cellfuse"] if peers else None
 
 
-def results_table(rows: Sequence[Row], peers: Sequence[str], peak: float, markdown: bool) -> str:
-    names = ["cellfuse", *peers]
+def in_unit(seconds: float, unit: str) -> str:
+    factor, style = UNITS[unit]
+    return format(factor * seconds, style)
+
+
+def results_table(
+    rows: Sequence[Row], peers: Sequence[str], peak: float, markdown: bool, unit: str = "ms"
+) -> str:
+    names, has_flops = ["cellfuse", *peers], any(row.flops for row in rows)
     lines = []
     for row in rows:
-        times = [f"{1e3 * row.seconds[name]:.2f}" if name in row.seconds else "-" for name in names]
-        share = row.flops / row.seconds["cellfuse"] / peak
-        ratios = [f"{row.speed_up:.2f}x", f"{row.speed_up / share:.1f}x"] if row.speed_up else ["-", "-"]
-        lines.append([row.workload.name, row.workload.describe(), *times, *ratios, f"{share:.0%}"])
-    header = ["workload", "shape", *names, "speed-up", "ceiling", "of peak"]
+        figures = [in_unit(row.seconds[name], unit) if name in row.seconds else "-" for name in names]
+        figures.append(f"{row.speed_up:.2f}x" if row.speed_up else "-")
+        if has_flops:
+            share = row.flops / row.seconds["cellfuse"] / peak
+            figures += [f"{row.speed_up / share:.1f}x" if row.speed_up else "-", f"{share:.0%}"]
+        lines.append([row.workload.name, row.workload.describe(), *figures])
+    header = ["workload", "shape", *names, "speed-up", *(["ceiling", "of peak"] if has_flops else [])]
     return table(header, lines, markdown, text_columns=2)
 
 

@@ -8,16 +8,13 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import cellfuse
 from benchmarks import onnx_peers
-from benchmarks.contest import TOLERANCE, Contender
+from benchmarks.contest import Contender, Problem
 from benchmarks.workloads import STOCK, Workload
 
 
-class StockProblem:
-    """The weights and data of one row, and each library's way to run them."""
-
+class StockProblem(Problem):
     WORKLOADS = STOCK
     PEERS: ClassVar = {"training": ("torch",), "inference": ("torch", "onnxruntime", "openvino")}
-    tolerance = TOLERANCE
 
     def __init__(self, workload: Workload, training: bool) -> None:
         torch.manual_seed(0)
@@ -37,13 +34,8 @@ class StockProblem:
         return 2 * tokens * weights * (3 if self.training else 1)
 
     def contender(self, name: str) -> Contender | None:
-        """None if that library cannot run this row."""
-        if name == "torch":
-            return self._module_contender(self.module)
-        if name == "cellfuse":
-            ours = self._build(cellfuse, strict=True)
-            ours.load_state_dict(self.module.state_dict())
-            return self._module_contender(ours)
+        if name in ("cellfuse", "torch"):
+            return self.module_contender(name)
         if self.workload.proj_size:  # ONNX's LSTM has no projection.
             return None
         runtime = {"onnxruntime": onnx_peers.onnxruntime_peer, "openvino": onnx_peers.openvino_peer}[name]
@@ -61,20 +53,34 @@ class StockProblem:
             return padded
         return pack_padded_sequence(padded, self.lengths, enforce_sorted=False)
 
-    def _module_contender(self, module: nn.RNNBase) -> Contender:
-        x = self._pack(self.x.clone())
+    def module_contender(
+        self, library: str, dtype: torch.dtype = torch.float32, autocast: torch.dtype | None = None
+    ) -> Contender:
+        """The module of "cellfuse" or "torch", with its weights and input in `dtype`."""
+        module = self._build(cellfuse, strict=True) if library == "cellfuse" else self._build(nn)
+        module.to(dtype).load_state_dict(self.module.state_dict())
+        forward = torch.autocast("cpu", autocast)(module.__call__) if autocast else module
+        x = self._pack(self.x.to(dtype, copy=True))
         if not self.training:
-            return Contender(torch.inference_mode()(lambda: module(x)), lambda result: _named(*result))
+            return Contender(torch.inference_mode()(lambda: forward(x)), lambda result: _named(*result))
         leaves = {"x": _values(x).requires_grad_(), **dict(module.named_parameters())}
-        output_gradient = _values(self._pack(self.output_gradient))
+        # Torch's GRU returns float32 under autocast.
+        output_gradients = {
+            kind: _values(self._pack(self.output_gradient.to(kind))) for kind in {dtype, autocast or dtype}
+        }
 
         def train():
-            y, state = module(x)
-            return y, state, torch.autograd.grad(_values(y), list(leaves.values()), output_gradient)
+            y, state = forward(x)
+            values = _values(y)
+            return (
+                y,
+                state,
+                torch.autograd.grad(values, list(leaves.values()), output_gradients[values.dtype]),
+            )
 
         def read(result):
             y, state, gradients = result
-            return _named(y, state) | {f"gradient of {name}": g for name, g in zip(leaves, gradients)}
+            return _named(y, state) | {f"gradient of {name}": g.float() for name, g in zip(leaves, gradients)}
 
         return Contender(train, read)
 
@@ -85,4 +91,4 @@ def _values(sequence: Tensor | PackedSequence) -> Tensor:
 
 def _named(y: Tensor | PackedSequence, state: Tensor | tuple[Tensor, Tensor]) -> dict[str, Tensor]:
     tensors = [_values(y), *(state if isinstance(state, tuple) else [state])]
-    return {name: tensor.detach() for name, tensor in zip(("y", "h_n", "c_n"), tensors)}
+    return {name: tensor.detach().float() for name, tensor in zip(("y", "h_n", "c_n"), tensors)}

@@ -65,3 +65,20 @@ CELLS = (
     Workload("s-lstm", "SLSTM", T=256, B=16, I=256, H=256, heads=4),
     Workload("attention", "AttentionLSTM", T=40, B=32, I=128, H=128, memory_length=50, memory_size=128),
 )
+
+STREAMING = (
+    Workload("voice-activity", "LSTM", T=1, B=1, I=128, H=128),
+    Workload("frame-denoiser", "GRU", T=1, B=1, I=256, H=256, num_layers=2),
+)
+
+STEPS = tuple(
+    Workload(f"{kind.lower()}-step-{size}", f"{kind}Cell", T=1, B=rows, I=width, H=width)
+    for kind in ("LSTM", "GRU", "RNN")
+    for size, rows, width in (("small", 1, 32), ("medium", 32, 256), ("large", 128, 1024))
+)
+
+WIDE = (
+    Workload("lstm-512", "LSTM", T=40, B=32, I=512, H=512),
+    Workload("lstm-1024", "LSTM", T=16, B=32, I=256, H=1024),
+    Workload("gru-512", "GRU", T=40, B=16, I=512, H=512),
+)

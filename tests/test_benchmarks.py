@@ -7,15 +7,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import cellfuse
 from benchmarks import __main__ as runner
-from benchmarks import contest, first_call, memory, report
+from benchmarks import contest, first_call, lengths, memory, precision, report
 from benchmarks.cells import CellProblem
 from benchmarks.contest import Contender, Mismatch
+from benchmarks.loss import Logits, LossProblem
+from benchmarks.single_step import StepProblem
 from benchmarks.stock import StockProblem
-from benchmarks.workloads import CELLS, STOCK, Workload
+from benchmarks.streaming import StreamProblem
+from benchmarks.workloads import CELLS, STEPS, STOCK, STREAMING, Workload
 
 ROWS = {workload.name: workload for workload in STOCK + CELLS}
 
@@ -28,10 +32,14 @@ def tiny(name):
     return replace(workload, T=6, B=3, I=5, H=8, **sizes)
 
 
-def assert_agrees_with_torch(problem, name):
+def skip_unless_installed(name):
     for package in runner.PEERS.get(name, []):
         if not find_spec(package):
             pytest.skip(f"{package} is not installed")
+
+
+def assert_agrees_with_torch(problem, name):
+    skip_unless_installed(name)
     expected = problem.contender("torch").results()
     assert ("gradient of x" in expected) == problem.training
     contest.check(name, problem.contender(name).results(), expected, problem.tolerance)
@@ -50,6 +58,22 @@ def test_stock_contenders_agree(row, name, training):
 @pytest.mark.parametrize(("name", "training"), [("cellfuse", True), ("cellfuse", False), ("jax", True)])
 def test_cell_contenders_agree(row, name, training):
     assert_agrees_with_torch(CellProblem(tiny(row), training), name)
+
+
+@pytest.mark.parametrize("workload", STEPS[::3], ids=lambda workload: workload.cell)
+@pytest.mark.parametrize("training", [True, False])
+def test_step_contenders_agree(workload, training):
+    assert_agrees_with_torch(StepProblem(replace(workload, B=3, I=5, H=8), training), "cellfuse")
+
+
+@pytest.mark.parametrize("workload", STREAMING, ids=lambda workload: workload.name)
+@pytest.mark.parametrize("name", ["cellfuse", "torch", "onnxruntime", "openvino"])
+def test_every_streaming_set_up_carries_its_state(workload, name):
+    skip_unless_installed(name)
+    problem = StreamProblem(replace(workload, I=5, H=8, num_layers=2))
+    whole = {"y": problem.module(problem.frames.flatten(0, 1))[0].flatten(1).numpy()}
+    for label, set_up in problem.set_ups(name).items():
+        contest.check(label, set_up().results(), whole, problem.tolerance)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +118,21 @@ def test_turns_alternate_and_leave_their_first_call_untimed(monkeypatch):
     assert log == ["settle", "a", "a", "settle", "b", "b"] * contest.MIN_ROUNDS
 
 
+def test_short_calls_are_timed_in_batches(monkeypatch):
+    """On a clock that takes as long to read as a call does."""
+    now = [0.0]
+
+    def tick():
+        now[0] += 1e-6
+        return now[0]
+
+    monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=tick))
+    monkeypatch.setattr(contest, "settle", lambda: None)
+    assert contest.take_turns({"a": Contender(tick)}, 0.01, batched=True) == {
+        "a": pytest.approx(1e-6, rel=0.01)
+    }
+
+
 def test_settle_waits_until_the_process_is_idle(monkeypatch):
     naps = []
     clock = SimpleNamespace(sleep=naps.append, process_time=lambda: sum(naps[:3]))  # busy for three naps
@@ -130,6 +169,54 @@ def test_a_whole_run(capsys):
     assert "stock, inference: geometric mean" in output
 
 
+def test_the_short_suites_as_markdown(monkeypatch, capsys):
+    monkeypatch.setattr(LossProblem, "WORKLOADS", [Logits("tiny", 3, 11)])
+    monkeypatch.setattr(StreamProblem, "WORKLOADS", [replace(STREAMING[0], I=5, H=8)])
+    monkeypatch.setattr(StepProblem, "WORKLOADS", STEPS[:1])
+    flags = "--suite streaming loss step --peers torch --seconds 0.01 --markdown"
+    assert runner.main(flags.split()) == 0
+    output = capsys.readouterr().out
+    assert [line for line in output.splitlines() if line.startswith("###")] == [
+        "### Streaming, inference (µs)",
+        "### Loss, training (ms)",
+        "### Loss, inference (ms)",
+        "### Step, training (µs)",
+        "### Step, inference (µs)",
+    ]
+    assert "| tiny " in output and "of peak" not in output
+
+
+def test_precision_runs_each_column_in_its_own_type(monkeypatch, capsys):
+    seen, forward = set(), cellfuse.LSTM.forward
+
+    def noting(self, x):
+        seen.add((x.dtype, self.weight_hh_l0.dtype, torch.is_autocast_enabled("cpu")))
+        return forward(self, x)
+
+    monkeypatch.setattr(cellfuse.LSTM, "forward", noting)
+    monkeypatch.setattr(precision, "WIDE", [tiny("caffe2-small")])
+    assert precision.main(["--seconds", "0.01", "--markdown"]) == 0
+    assert capsys.readouterr().out.count("| LSTM T=6") == 2
+    single, half = torch.float32, torch.bfloat16
+    assert seen == {(single, single, False), (half, half, False), (single, single, True)}
+
+
+def test_lengths_divides_entries_by_time(monkeypatch, capsys):
+    """On a clock where every step takes a second, and every call two more."""
+    now = [0.0]
+
+    def tick(module, arguments):
+        now[0] += len(arguments[0]) + 2
+
+    monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(contest, "settle", lambda: None)
+    monkeypatch.setattr(lengths, "WORKLOADS", [replace(tiny("elman"), T=8)])
+    assert sorted(lengths.random_lengths(8)) == [1, 2, 3, 4, 5, 6, 7, 8]
+    with torch.nn.modules.module.register_module_forward_pre_hook(tick):
+        lengths.main([])
+    assert capsys.readouterr().out.split()[-2:] == [f"{36 / 52 / (8 / 10):.0%}", f"{36 / 52 / (4 / 6):.0%}"]
+
+
 @pytest.mark.usefixtures("tiny_stock_suite")
 def test_a_wrong_gradient_fails_the_run(monkeypatch, capsys):
     class Wrong(cellfuse.RNN):
@@ -159,6 +246,25 @@ def test_a_bad_choice_is_explained(flags, message, capsys):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_counts_the_output():
     assert memory.peak_memory("torch", training=False, steps=1000) >= 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_reports_the_time_that_recomputing_adds(monkeypatch, capsys):
+    def take_turns(contenders, seconds):
+        for contender in contenders.values():
+            contender.call()
+        return dict(zip(contenders, (0.2, 0.25, 0.3)))
+
+    monkeypatch.setattr(memory, "take_turns", take_turns)
+    monkeypatch.setattr(memory, "peak_memory", lambda library, **call: 1.0)
+    memory.main(["--steps", "4"])
+    lines = capsys.readouterr().out.splitlines()[-4:]
+    assert [line.split()[-2:] for line in lines] == [
+        ["200", "-"],
+        ["250", "+25%"],
+        ["300", "+50%"],
+        ["-", "-"],
+    ]
 
 
 def test_first_call_uses_a_cache_of_its_own(monkeypatch, tmp_path):

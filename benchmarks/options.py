@@ -1,0 +1,35 @@
+"""The options that every timed benchmark takes."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+QUICK_SECONDS = 0.3
+
+
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, seconds: float | None = None
+) -> argparse.Namespace:
+    """Add the common options to `parser`, read `argv`, and set the number of threads."""
+    add = parser.add_argument
+    add(
+        "--seconds",
+        type=float,
+        default=seconds,
+        help=f"time for each row, all contenders together (default: {seconds or 'what the suite needs'})",
+    )
+    add(
+        "--quick",
+        dest="seconds",
+        action="store_const",
+        const=QUICK_SECONDS,
+        help=f"--seconds {QUICK_SECONDS}",
+    )
+    add("--threads", type=int, default=torch.get_num_threads(), help="for everyone (default: %(default)s)")
+    add("--markdown", action="store_true", help="print the tables as Markdown")
+    options = parser.parse_args(argv)
+    if options.threads < 1 or not (options.seconds is None or options.seconds > 0):
+        parser.error("--threads and --seconds must be above 0")
+    torch.set_num_threads(options.threads)
+    return options

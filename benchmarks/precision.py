@@ -1,0 +1,63 @@
+"""Wide stock modules in bfloat16, as a dtype and under autocast, against our float32 and torch's bfloat16.
+
+Under autocast the weights and the input are float32, so their cast is part of every call.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from benchmarks import machine, options, report
+from benchmarks.contest import TOLERANCE, Mismatch, check, take_turns
+from benchmarks.stock import StockProblem
+from benchmarks.workloads import WIDE, Workload
+
+BFLOAT16_TOLERANCE = 5e-2  # against torch's float32
+SETTINGS = {"float32": {}, "bfloat16": {"dtype": torch.bfloat16}, "autocast": {"autocast": torch.bfloat16}}
+COLUMNS = {
+    "float32": ("cellfuse", "float32"),
+    "bfloat16": ("cellfuse", "bfloat16"),
+    "autocast": ("cellfuse", "autocast"),
+    "torch bfloat16": ("torch", "bfloat16"),
+    "torch autocast": ("torch", "autocast"),
+}
+LEGEND = (
+    "Times are medians in ms; the first three are ours. gain: our float32 time over our bfloat16 time, "
+    "as a dtype and under autocast."
+)
+
+
+def measure(workload: Workload, training: bool, seconds: float) -> dict[str, float]:
+    problem = StockProblem(workload, training)
+    expected, contenders = problem.contender("torch").results(), {}
+    for name, (library, setting) in COLUMNS.items():
+        contenders[name] = problem.module_contender(library, **SETTINGS[setting])
+        tolerance = TOLERANCE if setting == "float32" else BFLOAT16_TOLERANCE
+        check(name, contenders[name].results(), expected, tolerance)
+    return take_turns(contenders, seconds)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+    chosen = options.parse(parser, argv, seconds=2.0)
+    lines = []
+    for workload in WIDE:
+        for mode in ("training", "inference"):
+            try:
+                times = measure(workload, mode == "training", chosen.seconds)
+            except Mismatch as mismatch:
+                print(f"{workload.name}, {mode}: MISMATCH in {mismatch}", file=sys.stderr)
+                return 1
+            gains = [f"{times['float32'] / times[name]:.2f}x" for name in ("bfloat16", "autocast")]
+            lines.append([workload.describe(), mode, *(f"{1e3 * t:.2f}" for t in times.values()), *gains])
+    print(f"{machine.heading()}; {'with' if machine.has_bfloat16() else 'no'} bfloat16 instructions.\n")
+    header = ["shape", "mode", *COLUMNS, "gain", "autocast gain"]
+    print(report.table(header, lines, chosen.markdown, text_columns=2))
+    print(f"\n{LEGEND}")
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
