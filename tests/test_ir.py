@@ -186,7 +186,7 @@ def test_the_dump_of_its_gradients():
         v7[3] = matmul(v6, shared1[3, 3]) (Matrix(offset=0, k=3, n=3, k_stride=1, n_stride=3),)
         next(dstate0) Window(offset=0, strides=(1,)) = v7
         d(x0) Window(offset=0, strides=(1,)) = v6
-        d(<shared1 [3, 3]>) Matrix(offset=0, k=3, n=3, k_stride=3, n_stride=1) += state0[3]' @ v6
+        d(shared1) Matrix(offset=0, k=3, n=3, k_stride=3, n_stride=1) += state0[3]' @ v6
     """
     program = differentiate(step, active(step, step.inputs), (0,), (0,))
     assert show(program) == textwrap.dedent(expected).strip()

@@ -123,11 +123,12 @@ def _surrogate(node: Node, values: dict[Node, Tensor], scope: Scope) -> Tensor:
 
         @staticmethod
         def backward(ctx: Any, g: Tensor) -> tuple[Tensor, ...]:
-            # A Function's backward runs without grad mode, so its ops were recorded as detached.
-            plain = build.rewrite(
-                gradients, lambda n, args: n if n in known else args[0] if n.op == "detach" else None
-            )
-            results = evaluate([plain[n] for n in gradients], known | {node.attr: g}, scope)
+            if torch.is_grad_enabled() and node.attr.attr >= 0:  # the user's, recorded without grad mode
+                raise RuntimeError(
+                    "cellfuse cannot differentiate the backward of a custom autograd.Function; "
+                    "for create_graph=True, pass backend='torch'"
+                )
+            results = evaluate(gradients, known | {node.attr: g}, scope)
             return tuple(result.expand_as(x) for result, x in zip(results, tensors))
 
     return Surrogate.apply(*tensors)

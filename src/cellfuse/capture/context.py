@@ -11,7 +11,7 @@ from cellfuse.capture.rows import Batch, Value, after_reshape, local, mixes_rows
 from cellfuse.capture.trace import Op, Slot, Trace
 from cellfuse.errors import Refusal
 from cellfuse.ir import build, views
-from cellfuse.ir.node import Draw, Node, Role, Shape, Window
+from cellfuse.ir.node import Draw, Node, Role, Shape, Window, walk
 
 Operand = Slot | Value
 View = Callable[[Value], Value]
@@ -24,12 +24,14 @@ class NoRule(Exception):
 class Context:
     def __init__(self, trace: Trace, guess: int) -> None:
         self.trace = trace
+        self.is_wide = any(dtype is torch.float64 for _, dtype in trace.metas)
         self.invariants = Invariants(trace)
         self.values: dict[Slot, Value] = {}  # of varying tensors that own their memory
         self.views: dict[Slot, View] = {}  # how a view follows from its base
         self.op: Op  # the one being lowered
         self.guess = guess
         self.has_guessed = False
+        self.alarms: dict[Node, None] = {}  # numbers that must be 0 at every step, or the results are void
         self._streams = 0
 
     def shape(self, x: Operand) -> Shape:
@@ -46,6 +48,14 @@ class Context:
 
     def varies(self, x: Any) -> bool:
         return isinstance(x, Value) or (isinstance(x, Slot) and self.invariants.root(x) in self.values)
+
+    def is_recurrent(self, x: Slot) -> bool:
+        return self.varies(x) and any(node.role is Role.STATE for node in walk([self.value(x).node]))
+
+    def require(self, condition: Node) -> None:
+        """Have the call run again as the plain loop if `condition` fails anywhere."""
+        failures = build.reduce("sum", build.pointwise("eq", condition, 0), range(len(condition.shape)))
+        self.alarms[views.squeeze(failures)] = None
 
     def value(self, x: Operand) -> Value:
         """The present contents of a varying tensor."""
@@ -106,17 +116,19 @@ class Context:
         return Value(views.reshape(value.node, local(shape, batch)), batch, shape)
 
     def noise(self, like: Any, shape: Shape) -> Value:
-        """Fresh uniform values. If no data shows where their batch lies, it is guessed.
+        """Fresh uniform values."""
+        batch = self.common_batch([like], len(shape)) if self.varies(like) else self.guessed(shape)
+        self._streams += 1
+        return Value(build.uniform(Draw(self._streams, batch is not None), local(shape, batch)), batch, shape)
+
+    def guessed(self, shape: Shape) -> Batch | None:
+        """Where the batch may lie in a tensor that no data has reached yet.
 
         A wrong guess cannot give a wrong result: the first op that it doesn't fit refuses it.
         """
-        batch = self.common_batch([like], len(shape))
-        candidates = [] if self.varies(like) else self.candidates(shape)
-        if candidates:
-            self.has_guessed = True
-            batch = (candidates[0], candidates[-1], None)[self.guess]
-        self._streams += 1
-        return Value(build.uniform(Draw(self._streams, batch is not None), local(shape, batch)), batch, shape)
+        candidates = self.candidates(shape)
+        self.has_guessed |= bool(candidates)
+        return (candidates[0], candidates[-1], None)[self.guess] if candidates else None
 
     def candidates(self, shape: Shape) -> list[Batch]:
         rows = self.trace.rows

@@ -36,7 +36,14 @@ class Foreign:
             return call(self.op, lambda slot: tensors[slot.index], numbers)[self.result]
 
         in_dims = tuple(0 if varies else None for *_, varies in self.operands)
-        return torch.vmap(one_step, in_dims, randomness="different")(*tensors).reshape(steps, rows, -1)
+        try:
+            return torch.vmap(one_step, in_dims, randomness="different")(*tensors).reshape(steps, rows, -1)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # if the data is at fault, the plain loop will say so
+            raise Refusal(
+                f"{self.op.func} failed for all steps at once: {error}", where=self.where
+            ) from error
 
 
 def lower_foreign(cx: Context, op: Op, problem: str, where: str) -> list[Value | None]:
@@ -51,13 +58,20 @@ def lower_foreign(cx: Context, op: Op, problem: str, where: str) -> list[Value |
     if not leading or len({batch for _, batch in leading}) > 1:
         raise Refusal("has no rule")
     shape, batch = leading[0]
+    indices = named.get("indices")
+    if isinstance(indices, tuple) and any(x and cx.varies(x) and cx.dtype(x) is torch.bool for x in indices):
+        raise Refusal("indexes by a mask that changes from step to step", "Use `torch.where`.")
     if cx.trace.rows > 1:
         if batch is None or batch[:2] != (0, 1):
             raise Refusal("has no rule, and the batch is not its first axis")
         for dims in (named[name] for name in _AXIS_PARAMETERS if named.get(name) is not None):
-            if any(dim in (0, -len(shape)) for dim in (dims if isinstance(dims, tuple) else (dims,))):
+            if cx.varies(operands[0]) and {0, -len(shape)} & set(
+                dims if isinstance(dims, tuple) else (dims,)
+            ):
                 raise mixes_rows()
-        if cx.result_shape()[:1] != shape[:1]:
+        if cx.result_shape()[:1] == (cx.trace.rows,):
+            shape, batch = cx.result_shape(), Batch(0)
+        elif cx.result_shape()[:1] != shape[:1]:
             raise mixes_rows()
 
     def renumber(item: object) -> object:

@@ -91,8 +91,9 @@ def _record_backward(
     ]
     begin = Op(events.BACKWARD, names, (), tuple(gradients), False)
     mark = len(trace.ops)
+    node: Any = differentiable[0].grad_fn
     with torch.no_grad(), recorder.watching():
-        returned = differentiable[0].grad_fn.apply(*given)  # type: ignore[union-attr]
+        returned = node.apply(*given)
     pairs = tuple(
         (recorder.slot_of(arg), recorder.slot_of(g))
         for arg, g in zip(args, returned if isinstance(returned, tuple) else (returned,))

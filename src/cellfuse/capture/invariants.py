@@ -55,7 +55,7 @@ class Invariants:
         self.producers: dict[Slot, Op] = {}
         self.bases: dict[Slot, Slot] = {}  # of every view, varying or not
         self.stale: set[Slot] = set()  # later overwritten with values that vary
-        self._edited: set[Slot] = set()  # changed in place, but still invariant
+        self.edited: set[Slot] = set()  # changed in place, but still invariant
         self._fills: dict[Slot, Any] = {}
         self._twins: dict[Slot, Slot] = {}
         self._first: dict[Any, Op] = {}
@@ -75,21 +75,21 @@ class Invariants:
         if facts(op.func).is_view:
             self.bases.update(dict.fromkeys(outs, op.args[0]))
             if facts(op.func).reshapes_in_place:
-                self.edit(op.args[0], op)
+                self.edit(op.args[0])
             # An inner loop takes the same view of a weight again and again; one input serves them all.
             args = (self._twins.get(op.args[0], op.args[0]), *op.args[1:])
             first = self._first.setdefault(op._replace(args=args, outs=()), op)
-            if self.root(op.args[0]) not in self._edited:
+            if op.grad == self.trace.grad and self.root(op.args[0]) not in self.edited:
                 self._twins.update({new: old for new, old in zip(op.outs, first.outs) if new and old})
         elif (fill := fill_of(op)) is not None:
             self._fills[outs[0]] = fill
 
-    def edit(self, slot: Slot, op: Op) -> None:
+    def edit(self, slot: Slot) -> None:
         """Take note of an invariant op that changes `slot` in place."""
         root = self.root(slot)
         if any(feed.slot and self.root(feed.slot) is root for feed in self.feeds):
             raise Refusal("changes a tensor that the step has already used", "Make a new tensor instead.")
-        self._edited.add(root)
+        self.edited.add(root)
         self._fills.pop(root, None)
 
     def number(self, value: Any) -> Node:
@@ -134,7 +134,7 @@ class Invariants:
         if op is None or op.grad != self.trace.grad or not op.args or not isinstance(op.args[0], Slot):
             return None
         name, source, shape = facts(op.func).name, op.args[0], self.shape(slot)
-        if not {self.root(slot), self.root(source)}.isdisjoint(self._edited | self.stale):
+        if not {self.root(slot), self.root(source)}.isdisjoint(self.edited | self.stale):
             return None
         old, new = (self.trace.metas[x.index][1] for x in (source, slot))
         if old != new:  # autocast's cast of a weight is left to the kernel, which packs it in the same pass
@@ -161,7 +161,7 @@ class Invariants:
         pending = [feed.slot for feed in self.feeds if feed.slot and is_lost(feed.slot)]
         while pending:
             slot = pending.pop()
-            if self.root(slot) in self._edited or (is_lost(slot) and slot not in self.producers):
+            if self.root(slot) in self.edited or (is_lost(slot) and slot not in self.producers):
                 return None
             if is_lost(slot) and slot not in found:
                 found[slot] = self.producers[slot]

@@ -27,7 +27,7 @@ _NO_BRANCHES = "Use `torch.where` instead of `if`, `.item()` or indexing by a ma
 _TELLING = {
     "_local_scalar_dense": ("a branch on a tensor, or `.item()`, hands its values to Python", _NO_BRANCHES),
     "native_batch_norm": (
-        "`batch_norm` in training mixes the rows of the batch",
+        "`batch_norm` in training, which `instance_norm` also runs, mixes the rows of its input",
         "Use LayerNorm, or apply it before `scan`.",
     ),
 }
@@ -46,7 +46,7 @@ class Captured(NamedTuple):
     feeds: tuple[Feed, ...]
     recipes: dict[Slot, Op]  # for feeds whose tensor the step went on to overwrite
     origins: dict[Slot, Op] | None  # for all feeds, from the tensors outside the step alone
-    layouts: tuple[Layout, ...]  # an output beyond these is the alarm of `cellfuse.capture.integers`
+    layouts: tuple[Layout, ...]  # an output beyond these is the sum of `Context.alarms`
     dtype: torch.dtype  # that the loop computes in
     products: torch.dtype  # the precision that torch ran them in
     is_random: bool
@@ -59,9 +59,14 @@ def lower(trace: Trace) -> Captured:
         raise Refusal(f"it runs {len(trace.ops)} operations; the limit is {MAX_OPS}")
     refusals = []
     for guess in range(3):
-        lowering = _Lowering(trace, guess)
+        lowering = _Lowering(trace, guess, set())
         try:
-            return lowering.run()
+            lowering.follow_ops()
+            # Torch's copy of a buffer is lost if it is filled first with invariants, then with varying data.
+            if twice := lowering.cx.invariants.edited & lowering.cx.invariants.stale:
+                lowering = _Lowering(trace, guess, twice)
+                lowering.follow_ops()
+            return lowering.finish()
         except Refusal as refusal:
             refusals.append(refusal)
             if not lowering.cx.has_guessed:
@@ -70,10 +75,12 @@ def lower(trace: Trace) -> Captured:
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, guess: int) -> None:
+    def __init__(self, trace: Trace, guess: int, buffers: set[Slot]) -> None:
+        """`buffers` are results of factories such as `zeros` that count as varying from the start."""
+        self.buffers = buffers
         self.trace, self.cx = trace, Context(trace, guess)
         self.batch = Batch(0) if trace.rows > 1 else None
-        is_wide = any(dtype is torch.float64 for _, dtype in trace.metas)
+        is_wide = self.cx.is_wide
         self.dtype = torch.float64 if is_wide else torch.float32
         # Half precision that the caller chose is a floor. A cast inside a float32 step asks for the rounding.
         given = [*map(slot, range(trace.inputs + trace.states)), *trace.outside]
@@ -86,10 +93,11 @@ class _Lowering:
         self.cotangents: list[Node] = []
         self.is_random = False
 
-    def run(self) -> Captured:
+        self.ports = [self._port(i, Role.TOKEN, i) for i in range(trace.inputs)]
+        self.state = [self._port(trace.inputs + i, Role.STATE, i) for i in range(trace.states)]
+
+    def follow_ops(self) -> None:
         trace, cx = self.trace, self.cx
-        ports = [self._port(i, Role.TOKEN, i) for i in range(trace.inputs)]
-        state = [self._port(trace.inputs + i, Role.STATE, i) for i in range(trace.states)]
         for index, (op, (file, line)) in enumerate(zip(trace.ops, trace.places)):
             cx.op, where = op, f"{file}:{line}"
             try:
@@ -99,6 +107,9 @@ class _Lowering:
                     raise Refusal(*_TELLING[telling], where) from None
                 subject = "" if isinstance(op.func, str) else f"`{facts(op.func).name}` "
                 raise Refusal(subject + refusal.problem, refusal.remedy, where) from None
+
+    def finish(self) -> Captured:
+        trace, cx, ports, state = self.trace, self.cx, self.ports, self.state
         self._check_results()
         new = [views.squeeze(self._leaving(out, self.batch)) for out in trace.next]
         batches = [cx.value(y).batch if cx.varies(y) else self.batch for y in trace.ys]
@@ -106,8 +117,7 @@ class _Lowering:
         for leaf, node, out in zip(state, new, trace.next):
             self.integers.guard(leaf, cx.dtype(out))
             self.integers.guard(node, cx.dtype(out))
-        alarm = self.integers.alarm()
-        ys += [] if alarm is None else [alarm]
+        ys += [sum(cx.alarms, build.const(0))] if cx.alarms else []
         inputs = (*ports, *map(views.squeeze, cx.invariants.feeds.values()))
         invariants, outside = cx.invariants, set(trace.outside)
         recipes = invariants.recipes(lambda x: invariants.root(x) in invariants.stale)
@@ -148,6 +158,8 @@ class _Lowering:
                 raise Refusal(f"its state is {cx.dtype(before)}", "Keep the state in float32 or float64.")
         root = cx.invariants.root
         edited = [new for old, new in zip(given, trace.next) if old in cx.invariants.stale]
+        if edited and len(set(map(root, trace.next))) < len(trace.next):
+            raise Refusal("it edits its state in place, and returns one tensor as two parts of it")
         if not {root(new) for new in edited}.isdisjoint(map(root, trace.ys)):
             raise Refusal("it edits its state in place, and so its earlier outputs", "Return a copy as y.")
 
@@ -180,9 +192,16 @@ class _Lowering:
         is_sized_like = about.name.startswith("new_") and fill_of(op) is not None
         if not about.is_random and (is_sized_like or not any(map(cx.varies, operands))):
             for target in targets:
-                cx.invariants.edit(target, op)
+                cx.invariants.edit(target)
             if not targets:
                 cx.invariants.add(op)
+            if (
+                (out := op.outs[0] if op.outs else None) in self.buffers
+                and not targets
+                and fill_of(op) is not None
+            ):
+                batch = cx.guessed(cx.shape(out))
+                cx.values[out] = Value(cx.invariants.place(out, batch), batch, cx.shape(out))
             return
 
         self._check_varying(op, operands)
@@ -210,6 +229,8 @@ class _Lowering:
                 "hands a tensor's values to Python, or gives a shape that depends on them",
                 _NO_BRANCHES,
             )
+        if not any(op.outs):
+            raise Refusal("checks values or has some other effect, and returns nothing")
         if any(isinstance(arg, torch.Generator) for arg in (*op.args, *dict(op.kwargs).values())):
             raise Refusal("draws from a generator of its own", "Use torch's default generator.")
         self.is_random |= about.is_random
@@ -288,7 +309,12 @@ class _Lowering:
         if root in self.unwritable:
             raise Refusal("writes to memory that has another view", "Make a new tensor instead.")
         if self.trace.grad and not op.grad and root in self.made_with_grad:
-            raise Refusal("changes a tensor behind autograd's back", "Make a new tensor instead.")
+            if target is not root or not self.cx.varies(root) or self.trace.has_functions:
+                raise Refusal("changes a tensor behind autograd's back", "Make a new tensor instead.")
+            g = build.cotangent(-1, value.node.shape)  # autograd saw no change, so gradients pass as they are
+            value = value._replace(
+                node=build.surrogate(value.node, g, [(self.cx.place(root, value.batch), g)])
+            )
         if op.grad:
             self.made_with_grad.add(root)
         if not op.grad and self.trace.grad and target is not root:
@@ -350,6 +376,7 @@ def _telling_op(trace: Trace, index: int) -> str | None:
     for op, place in zip(trace.ops[index:], trace.places[index:]):
         if place != trace.places[index]:
             break
-        if not isinstance(op.func, str) and (name := facts(op.func).name) in _TELLING:
+        name = "" if isinstance(op.func, str) else facts(op.func).name
+        if name == "_local_scalar_dense" or (name == "native_batch_norm" and op.args[5]):
             return name
     return None

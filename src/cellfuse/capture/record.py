@@ -16,19 +16,21 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cellfuse.capture import trace as events
-from cellfuse.capture.script import Writer
+from cellfuse.capture.script import Writer, name_of
 from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
 
 # Numbers that select a simpler formula are part of the graph. All others are passed at run time.
 _BUILT_IN = frozenset({0, 1, -1, 2, -2, 3, 0.5, -0.5, math.inf, -math.inf})
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-_DETACH = torch.ops.aten.detach.default
+_DETACH, _LIFT = torch.ops.aten.detach.default, torch.ops.aten.lift_fresh.default
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "__repr__"}
 _AUTOGRAD = {
     "register_hook",
     "retain_grad",
     "requires_grad_",
+    "detach_",
+    "grad_fn",
     "backward",
     "grad",
     "apply_",
@@ -84,6 +86,7 @@ class Recorder(TorchDispatchMode):
         self.applications: list[Application] = []
         self.script = Writer([*x, *state])
         self.ending: Hashable = None
+        self.originals: dict[int, Tensor] = {}  # by the id of the copy that the step got
         self.accounted = 0  # the ops up to here ran inside calls that the script has
         self._borrowed: set[Slot] = set()  # slots whose memory existed before the step
         self._overwritten: list[tuple[Tensor, Tensor]] = []
@@ -102,7 +105,8 @@ class Recorder(TorchDispatchMode):
         self._base, is_caching = sys._getframe(2), torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # or the cast of a weight would hide the weight
         try:
-            with inside_step(), _MethodWatcher(self), self:
+            # Optimised TorchScript differentiates by itself, out of sight.
+            with inside_step(), torch.jit.optimized_execution(False), _MethodWatcher(self), self:
                 yield
         finally:
             self._base = None
@@ -110,6 +114,10 @@ class Recorder(TorchDispatchMode):
 
     def finish(self, ys: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         self.script.is_complete &= self.accounted == len(self.trace.ops)
+        self.trace.has_functions = bool(self.applications)
+        made = (self.trace.tensors[out.index] for op in self.trace.ops for out in op.outs if out)
+        if self.trace.grad and any(map(_has_hidden_backward, made)):
+            self.note(events.UNSUPPORTED, ("it calls TorchScript or C++ code with a backward of its own",))
         self.ending = self.script.before(None, (ys, state), None)
         self.trace.ys, self.trace.next = tuple(map(self.slot_of, ys)), tuple(map(self.slot_of, state))
 
@@ -220,6 +228,17 @@ class Recorder(TorchDispatchMode):
         self.applications[-1].end = here + 1
 
 
+def _holds_tensor(item: Any) -> bool:
+    return any(map(_holds_tensor, item)) if isinstance(item, (list, tuple)) else isinstance(item, Tensor)
+
+
+def _has_hidden_backward(tensor: Tensor) -> bool:
+    try:
+        return type(tensor.grad_fn).__name__ == "CppFunction"
+    except RuntimeError:  # a view whose base has since been edited in a way that autograd forbids it to use
+        return False
+
+
 class _MethodWatcher(TorchFunctionMode):
     """Writes the script, and sees the few tensor methods that never become an ATen op."""
 
@@ -236,11 +255,20 @@ class _MethodWatcher(TorchFunctionMode):
         key = script.before(func, args, kwargs)
         result = self._call(func, args, kwargs)
         recorder.accounted = len(recorder.trace.ops)
+        if any(op.func is _LIFT for op in recorder.trace.ops[start:]):  # it made a tensor of Python values
+            script.is_complete &= not any(
+                isinstance(arg, (list, tuple)) and _holds_tensor(arg) for arg in args
+            )
         script.after(key, func, result, recorder.accounted > start)
         return result
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
+        name = name_of(func)
+        if name in (
+            "register_hook",
+            "retain_grad",
+        ):  # the plain loop goes on, and must have the hook in place
+            args = (self.recorder.originals.get(id(args[0]), args[0]), *args[1:])
         if func is recomputed:
             self.recorder.note(events.RECOMPUTED, (self.recorder.slot_of(args[0]),))
             return args[0]

@@ -85,6 +85,12 @@ class Names:
         return func, self.key(args), named or None, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
 
+def name_of(func: Any) -> str:
+    """Of a torch function, or of the attribute that it reads."""
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name
+
+
 def describe(tensor: Tensor) -> Hashable:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
 
@@ -110,11 +116,7 @@ class Writer:
             return None
 
     def after(self, key: Hashable, func: Any, result: Any, ran_ops: bool) -> None:
-        name = (
-            func.__self__.__name__
-            if getattr(func, "__name__", "") == "__get__"
-            else getattr(func, "__name__", "")
-        )
+        name = name_of(func)
         parts = result if isinstance(result, (tuple, list)) else (result,)
         made = [part for part in parts if isinstance(part, Tensor)]
         returns = self.names.numbers.get(id(result))
@@ -178,10 +180,6 @@ class _Follower(TorchFunctionMode):
         if line.is_real:
             return func(*args)
         return line.result if line.returns is None else self.names.tensors[line.returns]
-
-
-def is_known(opening: Hashable) -> bool:
-    return opening in _scripts.following
 
 
 def follow(

@@ -122,6 +122,7 @@ class Trace:
     metas: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)
     outside: list[Slot] = field(default_factory=list)  # tensors that the step found, not made
     numbers: list[float] = field(default_factory=list)
+    has_functions: bool = False  # custom ones
     ys: tuple[Slot, ...] = ()
     next: tuple[Slot, ...] = ()
 
@@ -137,6 +138,7 @@ class Trace:
             self.rows,
             self.grad,
             self.autocast,
+            self.has_functions,
             tuple(self.ops),
             tuple(self.metas),
             self.ys,

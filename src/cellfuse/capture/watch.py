@@ -3,6 +3,7 @@
 A `Snapshot` walks the Python objects that a step can reach and keeps a shallow copy of each.
 """
 
+import argparse
 import ctypes
 import functools
 import pickle
@@ -23,6 +24,7 @@ MAX_OBJECTS = 1000
 MAX_ITEMS = 256  # of a larger container, only the length and the last items are watched
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Tensor, torch.nn.Parameter})
 _TRUSTED = frozenset({"torch", "numpy", "cellfuse", *sys.stdlib_module_names})
+_NAMESPACES = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
 _MISSING = object()
 _MT19937_BYTES = 624 * 4 + 4
 
@@ -30,12 +32,14 @@ _MT19937_BYTES = 624 * 4 + 4
 class Snapshot:
     def __init__(self, step: Callable[..., Any]) -> None:
         self.is_partial = False  # whether it reaches a generator, whose progress cannot be seen
+        self.is_restorable = True
+        self.code: list[Any] = []  # of the functions and classes that it reaches
         self._dicts: list[tuple[dict, dict]] = []
         self._empty: list[Any] = []
         self._probes: list[tuple[str, Callable[[], Any], Any, Callable[[Any], Any] | None]] = []
         self._watch("Python's `random`", random.getstate, random.setstate)
         if "numpy.random" in sys.modules:
-            self._watch("NumPy's random generator", _numpy_state, None)
+            self._watch("NumPy's random generator", _numpy_state, _set_numpy_state)
         seen: set[int] = set()
         queue = deque([step, *global_module_hooks()])
         while queue and len(self._dicts) + len(self._probes) < MAX_OBJECTS:
@@ -77,6 +81,7 @@ class Snapshot:
                 write(saved)
 
     def _watch(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any] | None) -> Any:
+        self.is_restorable &= write is not None
         self._probes.append((name, read, value := read(), write))
         return value
 
@@ -85,14 +90,18 @@ class Snapshot:
         if isinstance(item, torch.nn.Module) and _is_trusted(type(item)):
             members = vars(item)
             if not (members["_forward_hooks"] or members["_forward_pre_hooks"] or "forward" in members):
-                return members["_modules"].values()  # its own code keeps no state in Python
+                # Its own code keeps no state in Python, but a step may keep some on it.
+                self._dicts.append((members, dict(members)))
+                self.code.append(type(item))
+                public = [value for name, value in members.items() if name[0] != "_"]
+                return *public, *members["_modules"].values(), members["_buffers"]
         if isinstance(item, dict) and len(item) <= MAX_ITEMS:
             self._dicts.append((item, dict(item)))
             return item.values()
         if isinstance(item, (list, deque, set, dict)):
-            restore = functools.partial(item.__setitem__, slice(None)) if isinstance(item, list) else None
-            whole = restore if len(item) <= MAX_ITEMS else None
-            return self._watch(f"a {type(item).__name__}", functools.partial(_items, item), whole)
+            is_lost = len(item) > MAX_ITEMS and (isinstance(item, set) or getattr(item, "maxlen", None))
+            write = None if is_lost else functools.partial(_refill, item, len(item))
+            return self._watch(f"a {type(item).__name__}", functools.partial(_items, item), write)
         if isinstance(item, (tuple, frozenset)):
             return item if len(item) <= MAX_ITEMS else ()
         if isinstance(item, types.FunctionType):
@@ -112,18 +121,20 @@ class Snapshot:
             return ()
         if isinstance(item, (types.ModuleType, torch.Tensor)):
             return ()
-        if isinstance(item, (torch.nn.Module, types.SimpleNamespace)) or not _is_trusted(type(item)):
+        if isinstance(item, _NAMESPACES) or not _is_trusted(type(item)):
             slots = [name for name in getattr(type(item), "__slots__", ()) if not name.startswith("__")]
             return getattr(item, "__dict__", None), type(item), *self._attributes(item, slots)
+        if hasattr(item, "cache_info"):  # a memoised function could keep what it is given
+            self.is_restorable = False
+        elif isinstance(own := getattr(item, "__dict__", None), dict):
+            self._dicts.append((own, dict(own)))
         return ()
 
     def _visit_stateful(self, item: Any) -> None:
         if isinstance(item, np.ndarray) and item.size <= MAX_ITEMS:
             self._watch("a NumPy array", item.tobytes, None)
-        elif isinstance(item, np.random.Generator):
-            self._watch("a NumPy random generator", lambda: repr(item.bit_generator.state), None)
-        elif isinstance(item, np.random.RandomState):
-            self._watch("a NumPy random generator", lambda: pickle.dumps(item.get_state(legacy=False)), None)
+        elif isinstance(item, (np.random.Generator, np.random.RandomState)):
+            self._watch("a NumPy random generator", functools.partial(pickle.dumps, item), None)
         elif type(item) is random.Random:
             self._watch("a `random.Random`", item.getstate, item.setstate)
         elif type(item).__name__ == "count":
@@ -131,7 +142,7 @@ class Snapshot:
         elif hasattr(item, "__length_hint__"):
             self._watch("an iterator", item.__length_hint__, None)
         else:
-            self.is_partial = True
+            self.is_partial, self.is_restorable = True, False
 
     def _attributes(self, owner: Any, names: Any) -> list[Any]:
         return [
@@ -144,6 +155,7 @@ class Snapshot:
         ]
 
     def _visit_class(self, kind: type) -> list[Any]:
+        self.code.append(kind)
         if _is_trusted(kind):
             return []
         members = {
@@ -158,6 +170,7 @@ class Snapshot:
         return [*code, *data, *kind.__bases__]
 
     def _visit_function(self, function: types.FunctionType) -> list[Any]:
+        self.code.append(function.__code__)
         found = [function.__defaults__, function.__kwdefaults__, function.__dict__]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             write = functools.partial(setattr, cell, "cell_contents")
@@ -200,11 +213,28 @@ def _items(container: Any) -> list[Any]:
     return [len(container), *(container[-8:] if isinstance(container, list) else ())]
 
 
-def _numpy_state() -> bytes | str:
+def _refill(container: Any, length: int, items: list[Any]) -> None:
+    """Of a long container, only what has been added is taken out again."""
+    if length <= MAX_ITEMS:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+    while len(container) > length:
+        container.popitem() if isinstance(container, dict) else container.pop()
+
+
+def _set_numpy_state(state: bytes) -> None:
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is np.random.MT19937 and len(state) == _MT19937_BYTES:
+        ctypes.memmove(generator.ctypes.state_address, state, _MT19937_BYTES)
+    else:
+        generator.state = pickle.loads(state)
+
+
+def _numpy_state() -> bytes:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:  # asking it for its state takes as long as a short call
         return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    return repr(generator.state)
+    return pickle.dumps(generator.state)
 
 
 def _same(a: Any, b: Any) -> bool:

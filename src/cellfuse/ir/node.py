@@ -16,7 +16,7 @@ axes of size 1. Equal nodes are one object, so common subexpressions are shared 
                        the sum of all a @ w and all biases
           | surrogate  args = (value, x1, g1, x2, g2, ...), attr = a `cotangent` node. It equals
                        `value`, but x's gradient is g, an expression of that cotangent
-          | cotangent  attr = a number that tells it from others
+          | cotangent  attr = a number that tells it from others; -1 unless a user's Function has it
           | foreign    attr = a torch op with no rule; it must end up outside the loop
 """
 
@@ -41,7 +41,7 @@ _FUNCTIONS = (
 # `recomputed` marks a value that is never saved.
 POINTWISE = {
     **dict.fromkeys(("neg", "abs", "copy", "detach", "recomputed", "single", *ROUNDINGS, *_FUNCTIONS), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "pow", "atan2", "fmod"), 2),
+    **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "pow", "atan2", "fmod", "hypot"), 2),
     **dict.fromkeys(COMPARISONS, 2),
     "where": 3,
 }

@@ -30,5 +30,5 @@ def show(graph: Step | Program) -> str:
         lines += [f"y{i} = {names[node]}" for i, node in enumerate(graph.outputs)]
     else:
         lines += [f"{store.target} {store.window} = {names[store.value]}" for store in graph.stores]
-        lines += [f"d({o.weights}) {o.matrix} += {names[o.a]}' @ {names[o.g]}" for o in graph.outers]
+        lines += [f"d({o.weights.attr}) {o.matrix} += {names[o.a]}' @ {names[o.g]}" for o in graph.outers]
     return "\n".join(lines)

@@ -101,6 +101,7 @@ def _restride(node: Node, shape: Sequence[int], strides: Sequence[int], shift: i
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
+    assert math.prod(shape) == node.size, f"cannot reshape {node} to {shape}"
     if squeezed(shape) != squeezed(node.shape):
         return view(node, shape, dense(shape))
     strides = iter(_core(node.shape, unwrap(node)[1])[1].strides)

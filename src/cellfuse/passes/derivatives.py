@@ -35,6 +35,7 @@ RULES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "atan2": lambda g, y, a, b: tuple(
         where(op("eq", a * a + b * b, 0), 0, g * t / (a * a + b * b)) for t in (b, -a)
     ),
+    "hypot": lambda g, y, a, b: (g * (a / y), g * (b / y)),
     "fmod": lambda g, y, a, b: (g, -g * op("trunc", a / b)),
     "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     "neg": lambda g, y, x: (-g,),

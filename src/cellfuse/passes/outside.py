@@ -25,6 +25,9 @@ def split(step: Step, exact: Collection[Node]) -> Split:
     nodes = walk(step.roots)
     recurrent = downstream(nodes, lambda node: node.role is Role.STATE)
     late = downstream(nodes, lambda node: node.op == "foreign" and node in recurrent)
+    for node in downstream(nodes, lambda node: node.op == "cotangent"):
+        if node.op == "foreign":
+            raise Refusal(f"{node.attr.problem}, and a custom backward uses it", where=node.attr.where)
     for node in walk(step.next):
         if node in late:
             raise Refusal(

@@ -23,7 +23,11 @@ def split_operands(step: Step) -> Step:
         if node.op != "matmul" or len(node.shape) != 1:
             return None
         whole, (matrix,) = views.unwrap(args[0])[0], node.attr
-        if not _is_concatenation(whole) or views.reshape(whole, args[0].shape) is not args[0]:
+        if (
+            not _is_concatenation(whole)
+            or whole.size != args[0].size
+            or views.reshape(whole, args[0].shape) is not args[0]
+        ):
             return None
         total = build.const(0)
         for piece, window in zip(whole.args, whole.attr):

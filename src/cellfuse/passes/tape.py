@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Next, Output, Program, Step, Store
-from cellfuse.ir.node import POINTWISE, REDUCTIONS, Node, Port, Role, walk
+from cellfuse.ir.node import POINTWISE, REDUCTIONS, Node, Port, Role, users, walk
 from cellfuse.passes.differentiate import erase
 
 Tape = dict[Node, int]  # a saved value, and its offset in the record of a token
@@ -63,6 +63,10 @@ def choose_tape(step: Step, gradients: Program) -> Tape:
     costly = [n for n in nodes if n.op == "matmul" or (n.op in REDUCTIONS and n.args[0] in large)]
     marks = tuple(node for node in walk(step.roots) if node.op == "recomputed")
     marked = {views.unwrap(n)[0] for n in forward_program(step._replace(state=(), outputs=marks), {}).roots}
+    # Nor is anything saved in a marked value's stead.
+    for node, using in reversed(users(nodes).items()):
+        if using and marked.issuperset(using) and node not in forward.roots:
+            marked.add(node)
     tape: Tape = {}
     # Wide values first, so that they keep the alignment of the record.
     for node in sorted(_smallest_cut(nodes, costly, read), key=lambda node: -node.size):

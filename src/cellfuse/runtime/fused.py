@@ -88,9 +88,7 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
                 y.clone() if lengths is None else choose_rows(torch.arange(steps)[:, None] < lengths, y, None)
             )
     if len(captured.step.outputs) > len(captured.layouts) and values[captured.step.outputs[-1]].any():
-        raise Refusal(
-            "its integers grow too large for the loop's floats", "Use float64, or smaller integers."
-        )
+        raise Refusal("an index is out of range, or an integer is too large for the loop's floats")
     ys = []
     for i, (node, layout) in enumerate(zip(captured.step.outputs, captured.layouts)):
         y = from_rows(values[node], layout.batch, layout.shape)

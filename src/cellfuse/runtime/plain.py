@@ -61,7 +61,8 @@ class PlainLoop:
             xs = [stand_ins(x, call.lengths, torch.arange(self.longest)) for x in xs]
         by_step = [x.unbind() for x in xs]
         for t in self.remaining:
-            self._step(t, [x[t] for x in by_step], run_step)
+            # Autograd lets a step edit `xs[t]` in place, but not a result of `unbind`.
+            self._step(t, [x[t].clone() if x[t].requires_grad else x[t] for x in by_step], run_step)
         results = self.results[::-1] if call.reverse else self.results
         ys = [torch.stack(steps) for steps in zip(*(result.ys for result in results))]
         if self.longest < call.steps:

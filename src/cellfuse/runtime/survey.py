@@ -68,8 +68,9 @@ class Survey:
 
     def run(self) -> Look:
         """Raises `Refusal` if the step cannot be compiled. Otherwise torch's generator is as it was."""
-        opening = self._opening()
-        if script.is_known(opening) and (look := self._follow(opening)):
+        snapshot = Snapshot(self.call.step)
+        opening = self._opening(), tuple(snapshot.code)
+        if snapshot.is_restorable and (look := self._follow(opening, snapshot)):
             return look
         look, change = self._look()
         first = self._watched[0]
@@ -83,7 +84,7 @@ class Survey:
             look.lowered.is_confirmed = second.lowered.is_confirmed = True
         elif change:
             self._refuse(f"it changes {change}")
-        if look.lowered.is_confirmed and not change and not first.snapshot.is_partial:
+        if look.lowered.is_confirmed and not change and snapshot.is_restorable:
             self._publish(opening, look)
         first.recorder.rewind_generator()
         return look
@@ -97,8 +98,10 @@ class Survey:
 
     def record(self, call: Call, x: Sequence[Tensor], state: Sequence[Tensor]) -> Result:
         # Copies, so that a step which works in place leaves the caller's tensors to the kernel.
+        originals = [*x, *state]
         x, state = [leaf.clone() for leaf in x], [leaf.clone() for leaf in state]
         recorder = Recorder(x, state, call.rows)
+        recorder.originals = {id(copy): leaf for copy, leaf in zip((*x, *state), originals)}
         self._watched.append(_Watched(recorder, Snapshot(call.step)))
         with recorder.watching():
             returned = invoke(call, x, state)
@@ -182,23 +185,20 @@ class Survey:
             return
         ending = look.y_structure, recorder.ending
         outside = {slot: trace.tensors[slot.index] for slot in trace.outside}
+        constants = {slot: t.detach().clone() for slot, t in outside.items() if trace.is_fresh(slot)}
         names = {
-            slot: writer.names.numbers[id(t)] for slot, t in outside.items() if id(t) in writer.names.numbers
+            slot: writer.names.numbers.get(id(t), -1) for slot, t in outside.items() if slot not in constants
         }
-        constants = {slot: t.clone() for slot, t in outside.items() if slot not in names}
-        if all(map(trace.is_fresh, constants)):
+        if -1 not in names.values():
             writer.publish(opening, ending, _Known(look._replace(feeds=[]), names, constants))
 
-    def _follow(self, opening: Hashable) -> Look | None:
+    def _follow(self, opening: Hashable, snapshot: Snapshot) -> Look | None:
         call, count = self.call, len(self.call.xs)
 
         def ending(returned: Any, names: script.Names) -> Hashable:
             result = check_result(call, returned)
             return result.y_structure, names.call(None, (result.ys, result.state), None)
 
-        snapshot = Snapshot(call.step)
-        if snapshot.is_partial:
-            return None
         with inside_step():
             followed = script.follow(
                 opening, lambda given: invoke(call, given[:count], given[count:]), ending
@@ -219,7 +219,10 @@ def _lowered(trace: Trace) -> Lowered:
     key = trace.fingerprint(), tuple(trace.places)
     found = _remembered.get(key)
     if found is None:
-        captured = lower(trace)
+        try:
+            captured = lower(trace)
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Refusal(f"an operation has arguments that its rule doesn't expect: {error!r}") from error
         exact = [
             y for y, layout in zip(captured.step.outputs, captured.layouts) if layout.dtype not in FLOATS
         ]

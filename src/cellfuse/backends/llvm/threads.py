@@ -47,6 +47,6 @@ def launcher(address: int) -> Callable[[int, int], None]:
         if threads == 1 or library is None:
             alone(arguments)
         else:
-            library.GOMP_parallel(address, arguments, threads, 0)
+            library.GOMP_parallel(address, arguments, 1 if _forked else threads, 0)
 
     return launch

@@ -11,7 +11,7 @@ from cellfuse.capture.context import Context, NoRule
 from cellfuse.capture.invariants import fill_of
 from cellfuse.capture.rows import Value
 from cellfuse.capture.rules.registry import RULES, rule
-from cellfuse.capture.trace import Slot
+from cellfuse.capture.trace import Number, Slot
 from cellfuse.ir import build
 from cellfuse.ir.build import pointwise as op
 from cellfuse.ir.build import where
@@ -138,7 +138,6 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "pow": power,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / op("sqrt", x),
-    "hypot": lambda a, b: op("sqrt", a * a + b * b),
     "exp2": lambda x: op("pow", 2, x),
     "log2": lambda x: op("log", x) / math.log(2),
     "log10": lambda x: op("log", x) / math.log(10),
@@ -183,10 +182,16 @@ FORMULAS: dict[str, Callable[..., Node]] = {
 def _apply(formula: Callable[..., Node], cx: Context, *args: Any, **kwargs: Any) -> list[Value | None]:
     settings = {name: kwargs.pop(name) for name in _SETTINGS if name in kwargs}
 
+    operands = (*args, *kwargs.values())
+    # Beside float32 tensors torch rounds a Python number, which matters if the loop is wider than that.
+    is_narrow = cx.is_wide and not any(isinstance(x, Slot) and cx.dtype(x) is torch.float64 for x in operands)
+
     def on_nodes(*nodes: Node) -> Node:
+        if is_narrow:
+            nodes = tuple(op("single", n) if isinstance(x, Number) else n for x, n in zip(operands, nodes))
         return formula(*nodes[: len(args)], **dict(zip(kwargs, nodes[len(args) :])), **settings)
 
-    value = cx.elementwise(on_nodes, *args, *kwargs.values(), shape=cx.result_shape())
+    value = cx.elementwise(on_nodes, *operands, shape=cx.result_shape())
     return [value, None]  # a second result is torch's own scratch
 
 
@@ -204,6 +209,16 @@ def _nan_to_num(cx: Context, x: Slot, nan: Any = None, posinf: Any = None, negin
         default if given is None else given for given, default in ((nan, 0), (posinf, top), (neginf, -top))
     )
     return cx.elementwise(formula, x, *fills)
+
+
+@rule("index_put", "_index_put_impl")
+def _put_by_mask(cx: Context, x: Slot, indices: Any, value: Slot, accumulate: bool = False, *_: Any) -> Value:
+    """`x[mask] = number`."""
+    mask = indices[0]
+    is_mask = len(indices) == 1 and cx.dtype(mask) is torch.bool and cx.shape(mask) == cx.shape(x)
+    if not is_mask or accumulate or cx.shape(value):
+        raise NoRule
+    return cx.elementwise(where, mask, value, x)
 
 
 def _converted(cx: Context, x: Any, like: Any = None) -> Value:
