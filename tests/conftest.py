@@ -9,9 +9,15 @@ import torch
 pytest.register_assert_rewrite("oracle")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a GPU, not in Triton's interpreter")
+
+
 def pytest_configure(config):
     """Keep the run's kernels out of the user's cache, unless a folder was chosen."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
     if "CELLFUSE_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="cellfuse-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)

@@ -245,10 +245,10 @@ def gradients(result, wrt, **options):
     generator = torch.Generator().manual_seed(1)
     outputs, cotangents = [], []
     for output in named_leaves(result).values():
-        cotangent = torch.randn(output.shape, generator=generator, dtype=torch.float64)
+        cotangent = torch.randn(output.shape, generator=generator, dtype=torch.float64, device="cpu")
         if output.requires_grad:
             outputs.append(output)
-            cotangents.append(cotangent.to(output.dtype))
+            cotangents.append(cotangent.to(output))
     inputs = {path: leaf for path, leaf in named_leaves(wrt).items() if leaf.requires_grad}
     if not (outputs and inputs):
         return {path: torch.zeros_like(leaf) for path, leaf in inputs.items()}
@@ -295,6 +295,7 @@ def check_scan(
     lanes=None,
     algorithm="auto",
     recompute=False,
+    backend="auto",
     **sequence,
 ):
     """`step` compiles and matches `loop`. `weights` holds the tensors and modules that it closes over."""
@@ -308,7 +309,14 @@ def check_scan(
     }
     return assert_matches(
         lambda: cellfuse.scan(
-            bound, xs, init, algorithm=algorithm, recompute=recompute, strict=True, **sequence
+            bound,
+            xs,
+            init,
+            algorithm=algorithm,
+            recompute=recompute,
+            backend=backend,
+            strict=True,
+            **sequence,
         ),
         lambda: loop(step, xs, init, per_row=per_row, **sequence),
         wrt | {"step": step if isinstance(step, nn.Module) else None},

@@ -20,7 +20,7 @@ x86_only = pytest.mark.skipif(not target.host().is_x86, reason="narrows an x86 h
 def sources(part, processor, dtype=torch.float32):
     """The shared routines, or a kernel of an LSTM that two threads share."""
     step, _ = graph(Form("LSTM", 8, 37, 0, True, False))
-    precision = Precision(dtype, (dtype,) * len(step.inputs), (dtype,), is_paired=False)
+    precision = Precision(dtype, (dtype,) * len(step.inputs), (dtype,), dtype)
     if part == "library":
         return [str(generate()) for generate in Library(processor, precision).routines().values()]
     loop = Loop(step, precision, processor)

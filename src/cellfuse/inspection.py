@@ -11,13 +11,18 @@ from cellfuse.errors import Refusal
 from cellfuse.ir.node import Node, walk
 from cellfuse.ir.text import show
 from cellfuse.nn.recurrent import Recurrent
-from cellfuse.plan.kernel import Blueprint
-from cellfuse.plan.schedule import Phase
+from cellfuse.plan.gpu import NAMED
+from cellfuse.plan.schedule import Phase, Schedule
 from cellfuse.runtime import observer
-from cellfuse.runtime.bridge import saved_sizes
 from cellfuse.runtime.driver import Job
+from cellfuse.runtime.gpu import driver as gpu_driver
+from cellfuse.runtime.gpu import planner
+from cellfuse.runtime.gpu.bridge import Planned
 from cellfuse.runtime.pipeline import Mode
 from cellfuse.runtime.scan import scan
+
+_PASSES = ("Forward", "Backward")
+Sources = dict[str, tuple[str, str]]  # for each distinct graph, a title and the generated code
 
 
 class Report(str):
@@ -27,19 +32,30 @@ class Report(str):
         return str(self)
 
 
-def explain(module_or_step: Any, /, *args: Any, **kwargs: Any) -> str:
+def explain(module_or_step: Any, /, *args: Any, gpu: str | None = None, **kwargs: Any) -> str:
     """Make a call, and report how it ran instead of its result.
 
     Give a cellfuse module with the arguments of its `forward`, or a step with those that `scan` takes
     after it. The report tells what runs before, in and after the loop, the algorithm and why the others
     lost, what is saved for backward, and at its end the generated source. Its layout may change.
+
+    `gpu`, such as "A100" or "sm_90", plans and compiles for that GPU instead. It need not be there.
     """
-    is_module = isinstance(module_or_step, (torch.nn.RNNBase, Recurrent))
+    if gpu is not None and gpu not in NAMED:
+        raise ValueError(f"gpu must be one of {', '.join(NAMED)}, not {gpu!r}")
+    is_stock = isinstance(module_or_step, torch.nn.RNNBase)
     snapshot = Snapshot(module_or_step)
-    with observer.listening() as events, torch.random.fork_rng(devices=[]):
-        module_or_step(*args, **kwargs) if is_module else scan(module_or_step, *args, **kwargs)
-    lines, count = [], 0
-    sources: dict[str, tuple[str, str]] = {}
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with observer.listening(NAMED.get(gpu or "")) as events, torch.random.fork_rng(devices):
+        if is_stock or isinstance(module_or_step, Recurrent):
+            module_or_step(*args, **kwargs)
+        else:
+            scan(module_or_step, *args, **kwargs)
+    lines, count = (
+        ["With default settings, a call that cuDNN covers stays on cuDNN.", ""] * bool(gpu and is_stock),
+        0,
+    )
+    sources: Sources = {}
     for event in events:
         if isinstance(event, Refusal):
             lines += ["Runs as the plain loop: " + str(event), ""]
@@ -48,14 +64,14 @@ def explain(module_or_step: Any, /, *args: Any, **kwargs: Any) -> str:
                 if nodes:
                     lines += [f"{when} the loop, by torch, for the whole sequence: {_torch_ops(nodes)}", ""]
         elif isinstance(event, tuple):
-            job, mode = event
             count += 1
-            lines += _loop(count, job, mode, sources)
+            describe: Any = _gpu_loop if isinstance(event, Planned) else _cpu_loop
+            lines += describe(f"Loop {count}", *event, sources)
         elif callable(event):
             event()
             snapshot.restore()
-    for blueprint_text, (title, source) in sources.items():
-        lines += [f"Graph of {title}:", blueprint_text, "", f"LLVM source of {title}:", source]
+    for graph, (title, source) in sources.items():
+        lines += [f"Graph of {title}:", graph, "", f"Source of {title}:", source]
     return Report("\n".join(lines or ["Runs in torch's own operations; no kernel is used."]))
 
 
@@ -64,37 +80,51 @@ def _torch_ops(roots: Iterable[Node]) -> str:
     return ", ".join(dict.fromkeys(names)) or "a copy of an input"
 
 
-def _loop(number: int, job: Job, mode: Mode, sources: dict[str, tuple[str, str]]) -> list[str]:
+def _cpu_loop(title: str, job: Job, mode: Mode, sources: Sources) -> list[str]:
     plan, timeline, loop = job.plan, job.timeline, job.loop
     lines = [
-        f"Loop {number}: T={timeline.steps}, B={timeline.rows}, {loop.dtype}{', in reverse' * job.reverse}",
+        f"{title}: T={timeline.steps}, B={timeline.rows}, {loop.dtype}{', in reverse' * job.reverse}",
         f"  Algorithm: {plan.algorithm}; {plan.teams} team(s) of {plan.variant.members} thread(s), "
         f"blocks of {plan.block_steps} steps × {plan.group_rows} rows, "
-        f"vectors of {loop.target.machine.lanes(loop.dtype.itemsize)} on {loop.target.cpu}",
+        f"vectors of {loop.cpu.machine.lanes(loop.dtype.itemsize)} on {loop.cpu.cpu}",
         *(f"    {reason}" for reason in plan.reasons),
     ]
-    kernels = {"forward": mode.blueprint(plan.variant)}
-    if any(mode.differentiable):
-        kernels["backward"] = mode.blueprint(plan.variant, mode.differentiable)
-    for name, blueprint in kernels.items():
-        lines += [f"  {name.capitalize()}:", *_stages(blueprint)]
-        if (text := show(blueprint.program)) not in sources:
-            sources[text] = f"loop {number}, {name}", str(kernel.emit(blueprint, loop.target))
-    return [*lines, *_saved(job, mode), ""]
+    for name, given in zip(_PASSES, mode.passes):
+        blueprint = mode.blueprint(plan.variant, given)
+        lines += _stages(name, blueprint.schedule)
+        if (graph := show(blueprint.program)) not in sources:
+            sources[graph] = f"{title.lower()}, {name.lower()}", str(kernel.emit(blueprint, loop.cpu))
+    return [*lines, *_saved(mode, timeline.tokens, timeline.steps, timeline.rows, plan.block_steps), ""]
 
 
-def _stages(blueprint: Blueprint) -> list[str]:
-    replay = "replay of the " if blueprint.is_backward else ""
+def _gpu_loop(title: str, job: gpu_driver.Job, choice: planner.Choice, sources: Sources) -> list[str]:
+    mode, rows = job.mode, len(job.lengths)
+    gpu = planner.design_of(mode, None).gpu
+    lines = [
+        f"{title}: T={job.steps}, B={rows}, {mode.loop.dtype}{', in reverse' * job.reverse}",
+        f"  Algorithm: {job.layout.algorithm} on {gpu.name}; blocks of {job.block_steps} steps, "
+        f"products in {mode.loop.precision.products}{', or TF32' * gpu.allows_tf32}",
+        *(f"    {reason}" for reason in choice.reasons),
+    ]
+    for name, given in zip(_PASSES, mode.passes):
+        kernels = planner.kernels_of(mode, given, job.layout)
+        lines += _stages(name, kernels.design.schedule)
+        text = "\n".join(source.text for source in kernels.sources)
+        sources.setdefault(show(mode.program(given)), (f"{title.lower()}, {name.lower()}", text))
+    return [*lines, *_saved(mode, job.steps * rows, job.steps, rows, job.block_steps), ""]
+
+
+def _stages(name: str, schedule: Schedule) -> list[str]:
+    replay = "replay of the " if name == "Backward" else ""
     titles = {"before": "before the loop", "loop": f"in the {replay}loop", "after": "after the loop"}
     titles["gradient loop"] = "in the gradient loop"
-    lines = []
-    for stage in blueprint.schedule.stages:
+    lines = [f"  {name}:"]
+    for stage in schedule.stages:
         lines.append(f"    {titles.get(stage.name, stage.name)}:")
         lines += [f"      {line}" for phase in stage.phases for line in _phase(phase)]
-    if sums := blueprint.accumulators:
-        lines.append(
-            "    weight gradients, for each block: " + ", ".join(f"{a.matrix.k}×{a.matrix.n}" for a in sums)
-        )
+    if schedule.outers:
+        shapes = ", ".join(f"{outer.matrix.k} → {outer.matrix.n}" for outer in schedule.outers)
+        lines.append(f"    weight gradients, for each block: {shapes}")
     return lines
 
 
@@ -110,17 +140,15 @@ def _phase(phase: Phase) -> list[str]:
     return lines
 
 
-def _saved(job: Job, mode: Mode) -> list[str]:
-    itemsize, (tape, checkpoints) = job.loop.dtype.itemsize, saved_sizes(job, mode)
-    if not tape + checkpoints:
-        return ["  Saved for backward: nothing"]
-    lines = [f"  Saved for backward: {(tape + checkpoints) * itemsize:,} bytes"]
-    for node in mode.tape:
-        size = node.size * job.timeline.tokens * itemsize
-        lines.append(f"    {node.op} {list(node.shape)}, for every token: {size:,} bytes")
+def _saved(mode: Mode, tokens: int, steps: int, rows: int, block_steps: int) -> list[str]:
+    blocks, itemsize = -(-steps // block_steps), mode.loop.dtype.itemsize
+    items = [(f"{node.op} {list(node.shape)}, for every token", node.size * tokens) for node in mode.tape]
     for node in mode.checkpointed:
-        size = checkpoints // mode.checkpoint_size * node.size * itemsize
-        lines.append(
-            f"    {node.attr} {list(node.shape)}, every {job.plan.block_steps} steps: {size:,} bytes"
+        items.append(
+            (f"{node.attr} {list(node.shape)}, every {block_steps} steps", node.size * blocks * rows)
         )
-    return lines
+    total = f"{sum(size for _, size in items) * itemsize:,} bytes" if items else "nothing"
+    return [
+        f"  Saved for backward: {total}",
+        *(f"    {what}: {size * itemsize:,} bytes" for what, size in items),
+    ]

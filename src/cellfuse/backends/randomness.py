@@ -31,9 +31,9 @@ def bits(first: Any, second: Any, element: Any) -> Any:
     return _mix(_mix(element + first) ^ second) >> (32 - BITS)
 
 
-def uniform(seed: int, stream: int, times: range, rows: int, size: int, dtype: torch.dtype) -> Tensor:
+def uniform(seed: int, stream: int, times: range, rows: int, size: int) -> Tensor:
     """[T, rows, size] values in [0, 1)."""
     t, row, element = (axis.astype(np.uint32) for axis in np.ix_(times, range(rows), range(size)))
     low, high = (np.array([half % 2**32], np.uint32) for half in (seed, seed >> 32))
     values = bits(*keys(low, high, stream, t, row), element)
-    return torch.from_numpy(values.astype(np.float32)).to(dtype) * 2.0**-BITS
+    return torch.from_numpy(values.astype(np.float32)) * 2.0**-BITS

@@ -5,7 +5,7 @@ is asked for. Every value is [T or 1, B or 1, *shape].
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,10 @@ class Scope:
     """What a graph needs beyond its inputs."""
 
     dtype: torch.dtype
+    device: torch.device
     times: range
     rows: int
-    seed: int = 0
+    seed: int | Tensor = 0
     numbers: list[float] = field(default_factory=list)  # for foreign ops
 
 
@@ -58,11 +59,14 @@ def evaluate(roots: Sequence[Node], known: Mapping[Node, Tensor], scope: Scope) 
 def _compute(node: Node, args: list[Tensor], scope: Scope) -> Tensor:
     op, shape = node.op, node.shape
     if op == "const":
-        return torch.full((1, 1, *shape), node.number, dtype=scope.dtype, device="cpu")  # type: ignore[arg-type]
+        return torch.full((1, 1, *shape), node.number, dtype=scope.dtype, device=scope.device)  # type: ignore[arg-type]
     if op == "random":
         rows = scope.rows if node.attr.per_row else 1
         return _shaped(
-            randomness.uniform(scope.seed, node.attr.stream, scope.times, rows, node.size, scope.dtype), node
+            randomness.uniform(int(scope.seed), node.attr.stream, scope.times, rows, node.size).to(
+                scope.device, scope.dtype
+            ),
+            node,
         )
     if op == "foreign":
         return _shaped(node.attr.evaluate(args, len(scope.times), scope.rows, scope.numbers), node)
@@ -71,7 +75,7 @@ def _compute(node: Node, args: list[Tensor], scope: Scope) -> Tensor:
         if views.is_dense(shape, node.attr):
             return _shaped(flat.narrow(2, node.attr.offset, node.size), node)
         return _shaped(
-            flat.index_select(2, torch.from_numpy(views.positions(shape, node.attr).reshape(-1))), node
+            flat.index_select(2, _index(views.positions(shape, node.attr).reshape(-1), flat)), node
         )
     if op in ("copy", "recomputed"):
         return args[0]
@@ -86,9 +90,13 @@ def _compute(node: Node, args: list[Tensor], scope: Scope) -> Tensor:
     if op == "matmul":
         ((_, _, m),) = build.terms(node)
         where = views.positions((m.k, m.n), views.Window(m.offset, (m.k_stride, m.n_stride)))
-        weights = args[1].reshape(-1)[torch.from_numpy(where)]
+        weights = args[1].reshape(-1)[_index(where, args[1])]
         return _shaped(args[0].reshape(*args[0].shape[:2], -1, m.k) @ weights, node)
     return {"sum": torch.sum, "max": torch.amax, "cumsum": torch.cumsum}[op](args[0], 2 + node.attr)  # type: ignore[operator]
+
+
+def _index(positions: np.ndarray, into: Tensor) -> Tensor:
+    return torch.from_numpy(positions).to(into.device)
 
 
 def _flat(value: Tensor) -> Tensor:
@@ -106,7 +114,7 @@ def _assemble(node: Node, pieces: list[Tensor]) -> Tensor:
     source = np.full(node.size, joined.shape[2] - 1)
     places = [views.positions(piece.shape, window).reshape(-1) for piece, window in zip(node.args, node.attr)]
     source[np.concatenate(places)] = np.arange(joined.shape[2] - 1)
-    return _shaped(joined.index_select(2, torch.from_numpy(source)), node)
+    return _shaped(joined.index_select(2, _index(source, joined)), node)
 
 
 def _surrogate(node: Node, values: dict[Node, Tensor], scope: Scope) -> Tensor:
@@ -152,11 +160,11 @@ def run(
     outputs = []
     for t in scope.times[:: -1 if reverse else 1]:
         known = lifted | {node: steps[t] for node, steps in tokens.items()} | dict(zip(step.state, state))
-        results = evaluate(step.roots, known, Scope(scope.dtype, range(t, t + 1), scope.rows, scope.seed))
+        results = evaluate(step.roots, known, replace(scope, times=range(t, t + 1)))
         results = [value.expand(1, scope.rows, *value.shape[2:]) for value in results]
         if lengths is not None:
             olds = [*state, *(torch.zeros_like(y) for y in results[len(state) :])]
-            live = [(t < lengths).view(1, -1, *[1] * (old.dim() - 2)) for old in olds]
+            live = [(t < lengths).to(scope.device).view(1, -1, *[1] * (old.dim() - 2)) for old in olds]
             results = [torch.where(*choice) for choice in zip(live, results, olds)]
         state = results[: len(state)]
         outputs.append(results[len(state) :])

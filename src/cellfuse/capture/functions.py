@@ -34,7 +34,7 @@ def record_backwards(recorder: Recorder) -> None:
             continue
         mark = len(trace.ops)
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng([trace.device] if trace.device.type == "cuda" else []):
                 added = _record_backward(recorder, application, forward, varying)
         except Exception as error:  # the plain loop will raise it again if it matters
             reason = f"the backward of {application.function.__name__} cannot be recorded: {error}"

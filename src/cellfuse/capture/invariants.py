@@ -4,6 +4,7 @@ Torch has already computed them while the step was recorded, with their autograd
 the graph as inputs: shared by all rows, or one part for each row, as their use shows.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -184,8 +185,19 @@ def call(op: Op, tensor_of: Any, numbers: list[float]) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
+@functools.lru_cache(256)
+def _numbers(text: str, numbers: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept, so that a steady call copies nothing to a GPU. The text tells 0.0 from -0.0."""
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.float64, device=device)
+
+
 def fetch(
-    feeds: Sequence[Feed], known: Callable[[Slot], Tensor], recipes: dict[Slot, Op], numbers: list[float]
+    feeds: Sequence[Feed],
+    known: Callable[[Slot], Tensor],
+    recipes: dict[Slot, Op],
+    numbers: list[float],
+    device: torch.device,
 ) -> list[Tensor]:
     """The tensors for the inputs of the graph; [B, ...] where they have a part for each row."""
     made: dict[Slot | None, Tensor] = {}
@@ -201,7 +213,10 @@ def fetch(
 
     def fed(slot: Slot | None, batch: Batch | None) -> Tensor:
         if slot is None:
-            return torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        return tensor_of(slot) if batch is None else rows_first(tensor_of(slot), batch)
+            return _numbers(repr(numbers), tuple(numbers), device)
+        tensor = tensor_of(slot)
+        if tensor.is_cpu and not tensor.dim():  # torch takes such a tensor as a number, on any device
+            tensor = tensor.to(device)
+        return tensor if batch is None else rows_first(tensor, batch)
 
     return [fed(*feed) for feed in feeds]

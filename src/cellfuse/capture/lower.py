@@ -134,7 +134,7 @@ class _Lowering:
             None if reads_values else invariants.recipes(lambda x: x not in outside),
             tuple(Layout(cx.shape(y), batch, cx.dtype(y)) for y, batch in zip(trace.ys, batches)),
             self.dtype,
-            torch.bfloat16 if self.product_dtypes == {torch.bfloat16} else self.dtype,
+            next((half for half in HALVES if self.product_dtypes == {half}), self.dtype),
             self.is_random,
             frozenset(filter(cx.varies, map(slot, range(len(trace.metas))))),
         )
@@ -242,8 +242,8 @@ class _Lowering:
                 raise Refusal(f"rounds to {dtype} in a step of higher precision", "Use autocast instead.")
         if about.name in _PRODUCTS:
             self.product_dtypes.add(self.cx.result_dtype())
-        if dict(op.kwargs).get("device") not in (None, torch.device("cpu")):
-            raise Refusal("leaves the CPU")
+        if (device := dict(op.kwargs).get("device")) and device.type != self.trace.device.type:
+            raise Refusal("moves data to another device")
 
     def _link_views(self, op: Op) -> None:
         """Keep the way from a base to each view, for reading it after the base has changed."""

@@ -1,6 +1,8 @@
 """Questions about torch's mode of operation that have no public answer."""
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -8,13 +10,19 @@ from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _functorch = torch._C._functorch
+_vendor_lock = threading.Lock()
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether native code may treat `tensor` as strided numbers in main memory."""
+    return is_strided(tensor) and tensor.is_cpu
+
+
+def is_strided(tensor: Tensor) -> bool:
+    """The same, in main memory or on a GPU."""
     return (
         type(tensor) in _PLAIN_TYPES
-        and tensor.is_cpu
+        and (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )
@@ -56,3 +64,20 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     kind = tensor.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
+
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+@contextmanager
+def without_vendor_cells() -> Iterator[None]:
+    """oneDNN and cuDNN would hide a cell in one opaque op. Their switches are global, hence the lock."""
+    with _vendor_lock:
+        before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_cudnn_enabled(False)
+        try:
+            yield
+        finally:
+            torch._C._set_mkldnn_enabled(before[0])
+            torch._C._set_cudnn_enabled(before[1])

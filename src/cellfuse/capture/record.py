@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cellfuse.capture import trace as events
+from cellfuse.capture.private import without_vendor_cells
 from cellfuse.capture.script import Writer, name_of
 from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
 
@@ -37,7 +38,6 @@ _AUTOGRAD = {
     "map_",
     "__set__",
 }
-_mkldnn_lock = threading.Lock()
 _thread = threading.local()
 
 
@@ -79,9 +79,9 @@ class Application:
 class Recorder(TorchDispatchMode):
     def __init__(self, x: Sequence[Tensor], state: Sequence[Tensor], rows: int) -> None:
         super().__init__()
-        self.trace = Trace(
-            len(x), len(state), rows, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-        )
+        device = x[0].device
+        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        self.trace = Trace(len(x), len(state), rows, device, torch.is_grad_enabled(), autocast)
         self.slots: dict[int, Slot] = {}
         self.applications: list[Application] = []
         self.script = Writer([*x, *state])
@@ -121,9 +121,15 @@ class Recorder(TorchDispatchMode):
         self.ending = self.script.before(None, (ys, state), None)
         self.trace.ys, self.trace.next = tuple(map(self.slot_of, ys)), tuple(map(self.slot_of, state))
 
+    def _generator(self) -> torch.Generator:
+        device = self.trace.device
+        return (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+
     def rewind_generator(self) -> None:
         if self.random_state is not None:
-            torch.set_rng_state(self.random_state)
+            self._generator().set_state(self.random_state)
 
     def restore_tensors(self) -> None:
         for tensor, saved in reversed(self._overwritten):
@@ -171,7 +177,7 @@ class Recorder(TorchDispatchMode):
             if self.slots[id(tensor)] in self._borrowed:
                 self._overwritten.append((tensor, tensor.clone()))
         if about.is_random and self.random_state is None:
-            self.random_state = torch.get_rng_state()
+            self.random_state = self._generator().get_state()
 
         result = func(*args, **kwargs)
 
@@ -282,12 +288,7 @@ class _MethodWatcher(TorchFunctionMode):
         ):
             # Torch's own checks the range of its input through `.item()`; `scatter` checks it too.
             return args[0].new_zeros(*args[0].shape, classes).scatter(-1, args[0].unsqueeze(-1), 1)
-        elif func is torch.lstm:  # oneDNN would hide the cell in one opaque op
-            with _mkldnn_lock:
-                enabled = torch._C._get_mkldnn_enabled()
-                torch._C._set_mkldnn_enabled(False)
-                try:
-                    return func(*args, **kwargs)
-                finally:
-                    torch._C._set_mkldnn_enabled(enabled)
+        elif func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            with without_vendor_cells():
+                return func(*args, **kwargs)
         return func(*args, **kwargs)

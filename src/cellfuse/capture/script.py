@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cellfuse.capture.private import is_plain
+from cellfuse.capture.private import is_any_autocast_enabled, is_strided
 
 MAX_CALLS = 20_000  # of all scripts together
 _LITERALS = (type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -71,7 +71,7 @@ class Names:
             return tuple([self.key(part) for part in item])
         if kind is int or kind is float or kind is bool:
             return repr(item)
-        if isinstance(item, Tensor) and is_plain(item):
+        if isinstance(item, Tensor) and is_strided(item):
             self.add((item,))
             return describe(item)
         if kind in _LITERALS:
@@ -82,7 +82,7 @@ class Names:
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Hashable:
         named = kwargs and (tuple(kwargs), self.key(tuple(kwargs.values())))
-        return func, self.key(args), named or None, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        return func, self.key(args), named or None, torch.is_grad_enabled(), is_any_autocast_enabled()
 
 
 def name_of(func: Any) -> str:
@@ -92,7 +92,7 @@ def name_of(func: Any) -> str:
 
 
 def describe(tensor: Tensor) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

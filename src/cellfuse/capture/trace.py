@@ -114,6 +114,7 @@ class Trace:
     inputs: int
     states: int
     rows: int
+    device: torch.device
     grad: bool
     autocast: bool
     ops: list[Op] = field(default_factory=list)
@@ -136,6 +137,7 @@ class Trace:
             self.inputs,
             self.states,
             self.rows,
+            self.device,
             self.grad,
             self.autocast,
             self.has_functions,

@@ -1,9 +1,11 @@
 """`LSTMCell`, `GRUCell` and `RNNCell`. Pickles name these classes by this module, so they stay here."""
 
+import contextlib
 from typing import Any
 
 from torch import Tensor, nn
 
+from cellfuse.errors import Refusal
 from cellfuse.nn import layers
 from cellfuse.nn.steps import STEPS, Form, check_skip_input
 from cellfuse.runtime.options import Options
@@ -34,9 +36,13 @@ class _FusedCell(nn.RNNCellBase):
     def extra_repr(self) -> str:
         return super().extra_repr() + ", skip_input=True" * self.skip_input
 
+    def _pays(self, input: Tensor) -> bool:
+        """On a GPU torch's cells are fused already."""
+        rows = input.numel() // self.input_size
+        return input.is_cpu and rows * self.hidden_size * (self.input_size + self.hidden_size) >= MIN_WORK
+
     def forward(self, input: Tensor, hx: Any = None) -> Any:
-        rows = input.numel() // self.input_size if self.input_size else 0
-        pays = rows >= MIN_ROWS and rows * self.hidden_size * (self.input_size + self.hidden_size) >= MIN_WORK
+        pays = input.numel() >= MIN_ROWS * self.input_size > 0 and self._pays(input)
         if not (pays or self.skip_input):
             return super().forward(input, hx)
         has_bias = self.bias_hh is not None
@@ -46,10 +52,11 @@ class _FusedCell(nn.RNNCellBase):
         others = [*state, *weights.values()]
         layers.check_alike(x, others)
         network = layers.Network([form], [weights], 0, Options())
-        if pays and layers.can_fuse(network, x, others, is_stock=True):
-            new = layers.run_step(network, x, state)
-        else:
-            new = list(STEPS[form.mode](x, tuple(state), weights))
+        new = None
+        if (pays or x.is_cuda) and (target := layers.find_target(network, x, others, is_stock=True)):
+            with contextlib.suppress(Refusal):  # torch's ops take one step well enough
+                new = layers.run_step(network, target, x, state)
+        new = new or list(STEPS[form.mode](x, tuple(state), weights))
         new = new if input.dim() == 2 else [leaf.squeeze(0) for leaf in new]
         return tuple(new) if form.mode == "LSTM" else new[0]
 

@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cellfuse.backends.llvm import target
 from cellfuse.backends.llvm.target import Target
 from cellfuse.capture.lower import FLOATS, HALVES
 from cellfuse.capture.private import autocast_dtype
 from cellfuse.errors import Refusal
 from cellfuse.ir.graph import Step
 from cellfuse.nn.steps import STEPS, Form, Weights, graph, weight_shapes
-from cellfuse.runtime import bridge
-from cellfuse.runtime.fused import loop_of
+from cellfuse.plan.gpu import Gpu
+from cellfuse.runtime import dispatch
+from cellfuse.runtime.fused import Resets, loop_of
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.pipeline import Formats, Loop
-from cellfuse.runtime.scan import check_support, needs_torch_ops, scan
+from cellfuse.runtime.scan import scan
 from cellfuse.runtime.stack import Layer, run_stack
 from cellfuse.runtime.timeline import Timeline
 
@@ -59,50 +59,73 @@ def check_alike(x: Tensor, others: Sequence[Tensor]) -> None:
             )
 
 
-def can_fuse(network: Network, x: Tensor, others: Sequence[Tensor], is_stock: bool) -> bool:
-    """Whether kernels take this call. If torch's own module covers it (`is_stock`), a no needs no warning."""
-    options = network.options
-    if needs_torch_ops(options) or not x.numel() or x.is_meta or torch.compiler.is_compiling():
-        return False
+def find_target(network: Network, x: Tensor, others: Sequence[Tensor], is_stock: bool) -> Target | Gpu | None:
+    """Where kernels would take this call, if anywhere."""
+    if (
+        dispatch.needs_torch_ops(network.options)
+        or not x.numel()
+        or x.is_meta
+        or torch.compiler.is_compiling()
+    ):
+        return None
     try:
-        check_support([x, *others])
+        target = dispatch.target_for(network.options, [x, *others])
         if x.dtype not in FLOATS:
             raise Refusal(f"there is no back end for {x.dtype}")
-        layer_of(network, 0, False, x.dtype, autocast_dtype(x) or x.dtype, False)
+        layer_of(network, target, 0, False, x.dtype, autocast_dtype(x) or x.dtype, False)
     except Refusal as refusal:
-        if options.insists or not is_stock:
-            options.fall_back(refusal)
-        return False
-    return True
+        give_up(network.options, refusal, is_stock)
+        return None
+    return target
+
+
+def give_up(options: Options, refusal: Refusal, is_stock: bool) -> None:
+    """A call that torch's own module covers (`is_stock`) loses nothing there, so needs no warning."""
+    if options.insists or options.backend != "auto" or not is_stock:
+        options.fall_back(refusal)
 
 
 @functools.lru_cache(256)
 def _loop(
-    step: Step, inputs: tuple[torch.dtype, ...], result: torch.dtype, resets: bool, reverse: bool, _: Target
+    step: Step,
+    inputs: tuple[torch.dtype, ...],
+    result: torch.dtype,
+    target: Target | Gpu,
+    resets: Resets | None,
 ) -> Loop:
     compute = result if result is torch.float64 else torch.float32
-    return loop_of(step, Formats(compute, inputs, (result,), result), resets, reverse)
+    return loop_of(step, Formats(compute, inputs, (result,), result), target, resets)
 
 
 def layer_of(
-    network: Network, i: int, reverse: bool, given: torch.dtype, result: torch.dtype, resets: bool
+    network: Network,
+    target: Target | Gpu,
+    i: int,
+    reverse: bool,
+    given: torch.dtype,
+    result: torch.dtype,
+    resets: bool,
 ) -> Layer:
     """One direction of layer `i`, with None for its input, and neither resets nor state yet."""
     (step, names), weights = graph(network.forms[i]), network.weights[i * len(network.directions) + reverse]
     tensors = [*map(weights.get, names)]
     inputs = tuple([given if tensor is None else tensor.dtype for tensor in tensors])
-    return Layer(
-        _loop(step, inputs, result, resets, reverse and resets, target.current()), tensors, names.index("x")
-    )
+    loop = _loop(step, inputs, result, target, Resets(reverse, False) if resets else None)
+    return Layer(loop, tensors, names.index("x"))
 
 
 def run_fused(
-    network: Network, x: Tensor, state: Sequence[Tensor] | None, timeline: Timeline, reset: Tensor | None
+    network: Network,
+    target: Target | Gpu,
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    timeline: Timeline,
+    reset: Tensor | None,
 ) -> tuple[Tensor, list[Tensor]]:
     """`x` holds the tokens of `timeline`, and each leaf of `state` is [layers × directions, B, size]."""
     result = autocast_dtype(x) or x.dtype
     y, finals = _run_layers(
-        network, x, state, timeline, None if reset is None else timeline.unpad(reset), result
+        network, target, x, state, timeline, None if reset is None else timeline.unpad(reset), result
     )
     if result in HALVES:
         return y.to(result), [final.to(result) for final in finals]
@@ -111,6 +134,7 @@ def run_fused(
 
 def _run_layers(
     network: Network,
+    target: Target | Gpu,
     x: Tensor,
     state: Sequence[Tensor] | None,
     timeline: Timeline,
@@ -125,7 +149,9 @@ def _run_layers(
     flags = [] if reset is None else [reset]
 
     def layer(i: int, reverse: bool, below: Tensor | None) -> Layer:
-        loop, tensors, at = layer_of(network, i, reverse, result if i else first_dtype, result, bool(flags))
+        loop, tensors, at = layer_of(
+            network, target, i, reverse, result if i else first_dtype, result, bool(flags)
+        )
         return Layer(
             loop,
             [*tensors[:at], below, *tensors[at + 1 :], *flags, *inits[i * len(directions) + reverse]],
@@ -137,7 +163,7 @@ def _run_layers(
         for tensors in ([x], state or (), *(w.values() for w in network.weights))
         for tensor in tensors
     )
-    if not (is_training or network.dropout or len(directions) > 1):
+    if isinstance(target, Target) and not (is_training or network.dropout or len(directions) > 1):
         return run_stack([layer(i, False, None if i else x) for i in range(count)], timeline, options)
 
     finals: list[Tensor] = []
@@ -147,7 +173,7 @@ def _run_layers(
         outputs = []
         # Directions that share a loop write into one output.
         for loop, group in itertools.groupby(passes, lambda one: one[1].loop):
-            (y,), last = bridge.run(
+            (y,), last = dispatch.run(
                 loop, timeline, options, [(reverse, own.tensors) for reverse, own in group]
             )
             outputs.append(y)
@@ -156,14 +182,14 @@ def _run_layers(
     return x, [torch.stack(finals[leaf::leaves]) for leaf in range(leaves)]
 
 
-def run_step(network: Network, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+def run_step(network: Network, target: Target | Gpu, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
     """One step of one layer: from [B, size] tensors to the new state."""
     result = autocast_dtype(x) or x.dtype
-    loop, tensors, at = layer_of(network, 0, False, x.dtype, result, False)
+    loop, tensors, at = layer_of(network, target, 0, False, x.dtype, result, False)
     tensors = [*tensors[:at], x[None], *tensors[at + 1 :], *state]
     return [
         leaf.to(result)
-        for leaf in bridge.run(loop, Timeline(1, len(x)), network.options, [(False, tensors)])[1]
+        for leaf in dispatch.run(loop, Timeline(1, len(x)), network.options, [(False, tensors)])[1]
     ]
 
 

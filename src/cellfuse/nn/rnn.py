@@ -9,9 +9,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cellfuse.capture.private import is_transforming
 from cellfuse.capture.record import is_recording
-from cellfuse.nn import layers
+from cellfuse.errors import Refusal
+from cellfuse.nn import cudnn, layers
 from cellfuse.nn.steps import Form, check_skip_input
 from cellfuse.runtime.call import check_lengths, check_reset
+from cellfuse.runtime.dispatch import target_for
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.timeline import Timeline
 
@@ -82,12 +84,36 @@ class _Fused(nn.RNNBase):
         others = [*(state or ()), *(weight for weights in network.weights for weight in weights.values())]
         layers.check_alike(x, others)
 
-        if layers.can_fuse(network, x, others, is_stock):
-            y, finals = layers.run_fused(network, x, state, timeline, reset)
-        elif is_stock and not (is_recording() or is_transforming()):
+        def fused(target: Any) -> tuple[Tensor, list[Tensor]]:
+            return layers.run_fused(network, target, x, state, timeline, reset)
+
+        if (
+            is_stock
+            and cudnn.has_first_claim(network.options, x)
+            and not (is_recording() or is_transforming())
+        ):
+            key = (
+                network.forms[0],
+                len(network.weights),
+                x.dtype,
+                timeline.steps.bit_length(),
+                timeline.rows.bit_length(),
+            )
+            theirs = functools.partial(super().forward, input, hx)
+            if not cudnn.is_beaten(
+                key, lambda: fused(target_for(network.options, [x])), theirs, [x, *others]
+            ):
+                return theirs()
+
+        results = None
+        if target := layers.find_target(network, x, others, is_stock):
+            try:
+                results = fused(target)
+            except Refusal as refusal:
+                layers.give_up(network.options, refusal, is_stock)
+        if results is None and is_stock and not (is_recording() or is_transforming()):
             return super().forward(input, hx)
-        else:
-            y, finals = layers.run_plain(network, x, state, timeline, reset)
+        y, finals = results or layers.run_plain(network, x, state, timeline, reset)
 
         if is_packed:
             y = PackedSequence(y, *input[1:])  # type: ignore[assignment]

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cellfuse import tree
+from cellfuse.backends.llvm.target import Target
 from cellfuse.cells._protocol import initial_state
+from cellfuse.errors import Refusal
 from cellfuse.nn import layers
 from cellfuse.nn.recurrent import Recurrent, as_step
 from cellfuse.nn.rnn import network_of
@@ -49,17 +51,25 @@ class StockSnapshot:
         return self.initial_state(tree.flatten(state, "state")[0][0].shape[1], row_inputs)
 
     def layers(self, state: Any) -> list[Layer] | None:
-        if not layers.can_fuse(self._network, self._tensors[0], self._tensors, is_stock=True):
+        network, dtype = self._network, self.dtype
+        target = layers.find_target(network, self._tensors[0], self._tensors, is_stock=True)
+        if not isinstance(target, Target):
             return None
-        count = len(self._network.forms)
-        return [layers.layer_of(self._network, i, False, self.dtype, self.dtype, False) for i in range(count)]
+        return [
+            layers.layer_of(network, target, i, False, dtype, dtype, False) for i in range(len(network.forms))
+        ]
 
     def run(self, x: Tensor, state: Any, step_inputs: Inputs, row_inputs: Inputs) -> tuple[Tensor, Any]:
         if step_inputs or row_inputs:
             raise TypeError("only a Recurrent takes step_inputs and row_inputs")
-        is_fused = layers.can_fuse(self._network, x, self._tensors, is_stock=True)
-        run = layers.run_fused if is_fused else layers.run_plain
-        y, finals = run(self._network, x, tree.flatten(state, "state")[0], Timeline(*x.shape[:2]), None)
+        network, arguments = self._network, (x, tree.flatten(state, "state")[0], Timeline(*x.shape[:2]), None)
+        results = None
+        if target := layers.find_target(network, x, self._tensors, is_stock=True):
+            try:
+                results = layers.run_fused(network, target, *arguments)
+            except Refusal as refusal:
+                network.options.fall_back(refusal)
+        y, finals = results or layers.run_plain(network, *arguments)
         return y, self._nest(finals)
 
 
@@ -96,7 +106,7 @@ class CustomSnapshot:
 
     def layers(self, state: Any) -> list[Layer] | None:
         module, (leaves, structure) = self._module, tree.flatten(state, "state")
-        if module.backend == "torch" or any(len(leaf) != module.num_layers for leaf in leaves):
+        if module.backend not in ("auto", "llvm") or any(len(leaf) != module.num_layers for leaf in leaves):
             return None
         found, width = [], module.input_size
         for i, cell in enumerate(module.cells):

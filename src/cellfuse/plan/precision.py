@@ -6,12 +6,17 @@ import torch
 
 
 class Precision(NamedTuple):
-    """State, sums and all maths are in `compute`. Tensors in a half format are converted as they are touched."""
+    """State, sums and maths are in `compute`. Tensors in a half format are converted as they are touched."""
 
     compute: torch.dtype
     inputs: tuple[torch.dtype, ...]  # also of their gradients
     outputs: tuple[torch.dtype, ...]
-    is_paired: bool  # products round their operands to bfloat16, and take them two at a time
+    products: torch.dtype  # what they round their operands to
+
+    @property
+    def is_paired(self) -> bool:
+        """A CPU multiplies bfloat16 values two at a time."""
+        return self.products is torch.bfloat16
 
     @property
     def itemsize(self) -> int:
@@ -20,7 +25,7 @@ class Precision(NamedTuple):
     @property
     def weight_bytes(self) -> int:
         """Of one packed weight."""
-        return 2 if self.is_paired else self.itemsize
+        return self.products.itemsize
 
     def words(self, depth: int) -> int:
         """How many rows of packed weights a product of this depth takes."""

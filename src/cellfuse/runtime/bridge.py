@@ -1,4 +1,4 @@
-"""Run loops as one node of autograd."""
+"""Run loops on the CPU as one node of autograd."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cellfuse.backends import reference
 from cellfuse.backends.llvm.abi import Key
-from cellfuse.capture.private import is_batched, is_plain, is_transforming, without_autocast
 from cellfuse.ir.node import Role
-from cellfuse.runtime import observer, workspace
+from cellfuse.runtime import definition, observer, workspace
 from cellfuse.runtime.driver import Binder, Job, Run, Words
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.pipeline import Given, Loop, Mode
-from cellfuse.runtime.plain import stand_ins
 from cellfuse.runtime.timeline import Timeline
 
 Tensors = Sequence[Tensor | None]
@@ -26,11 +23,8 @@ def run(
     options: Options,
     directions: Sequence[tuple[bool, Tensors]],
     seed: int = 0,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Run `loop` once for each (reverse, inputs and initial states); a state that is None is zeros.
-
-    Returns the outputs, as [..., directions × size], and each direction's final states, as [B, size].
-    """
+) -> Sequence[Tensor]:
+    """The outputs, with the directions side by side, and then each direction's final states."""
     tensors = [tensor for _, own in directions for tensor in in_formats(loop, own)]
     is_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     passes = []
@@ -39,8 +33,7 @@ def run(
         job = Job.of(loop, timeline, options, is_training, reverse, seed)
         passes.append((job, loop.mode(wanted, bool(options.recompute))))
         observer.report(passes[-1])
-    results = _Scan.apply(passes, *tensors) if is_training else _forward(passes, tensors)[0]
-    return results[: len(loop.step.outputs)], results[len(loop.step.outputs) :]
+    return _Scan.apply(passes, *tensors) if is_training else _forward(passes, tensors)[0]
 
 
 def in_formats(loop: Loop, tensors: Tensors) -> Tensors:
@@ -165,10 +158,10 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         passes, everything = ctx.passes, ctx.saved_tensors
         tensors, saved = everything[: -len(passes)], everything[-len(passes) :]
-        is_unusual = any(g is not None and (is_batched(g) or not is_plain(g)) for g in grads)
-        if torch.is_grad_enabled() or is_unusual or is_transforming():
-            return None, *_differentiable_backward(
-                [job for job, _ in passes], tensors, grads, ctx.needs_input_grad[1:]
+        if definition.is_needed_for(grads):
+            (loop, timeline, _, _, seed), reverses = passes[0][0], [job.reverse for job, _ in passes]
+            return None, *definition.gradients(
+                loop, timeline, reverses, seed, tensors, grads, ctx.needs_input_grad[1:]
             )
         first, count = passes[0][0], len(tensors) // len(passes)
         step, binder, leading = first.loop.step, Binder(first.timeline), first.timeline.leading
@@ -183,40 +176,3 @@ class _Scan(torch.autograd.Function):
             dfinals = grads[len(dys) + d * len(step.state) :]
             gradients += _backward(job, mode, tensors[d * count : (d + 1) * count], saved[d], own, dfinals)
         return None, *(g if needs else None for g, needs in zip(gradients, ctx.needs_input_grad[1:]))
-
-
-def _differentiable_backward(
-    jobs: list[Job], tensors: Tensors, grads: Tensors, needs: Sequence[bool]
-) -> Tensors:
-    """Backward through torch ops, for a second derivative or a batch of gradients."""
-    loop, timeline, count = jobs[0].loop, jobs[0].timeline, len(tensors) // len(jobs)
-    step, lengths, create_graph = loop.step, timeline.lengths(), torch.is_grad_enabled()
-    with torch.enable_grad(), without_autocast():
-        # Each use gets an alias of its own, or a tied weight would get the gradient of both uses twice.
-        aliases = [None if t is None else t.view_as(t) for t in tensors]
-        outputs, finals = [], []
-        for d, job in enumerate(jobs):
-            own = aliases[d * count : (d + 1) * count]
-            values = [
-                torch.zeros(timeline.rows, node.size, dtype=loop.dtype) if t is None else t.to(loop.dtype)
-                for node, t in zip(step.inputs + step.state, own)
-            ]
-            for i, node in enumerate(step.inputs):
-                if node.role is Role.TOKEN and lengths is not None:
-                    values[i] = stand_ins(timeline.pad(values[i]), lengths, torch.arange(timeline.steps))
-            scope = reference.Scope(loop.dtype, range(timeline.steps), timeline.rows, job.seed)
-            ys, last = reference.run(
-                step, values[: len(step.inputs)], values[len(step.inputs) :], scope, lengths, job.reverse
-            )
-            outputs.append([timeline.unpad(y.reshape(timeline.steps, timeline.rows, -1)) for y in ys])
-            finals += [leaf.reshape(timeline.rows, -1) for leaf in last]
-        results = [
-            torch.cat(parts, -1).to(format) for *parts, format in zip(*outputs, loop.precision.outputs)
-        ] + finals
-    pairs = [(result, g) for result, g in zip(results, grads) if g is not None and result.requires_grad]
-    wanted = [alias for alias, need in zip(aliases, needs) if need and alias is not None]
-    if not pairs:
-        return [None] * len(tensors)
-    ends, cotangents = zip(*pairs)
-    found = iter(torch.autograd.grad(ends, wanted, cotangents, create_graph=create_graph, allow_unused=True))
-    return [next(found) if need else None for need in needs]

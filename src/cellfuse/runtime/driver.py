@@ -168,7 +168,3 @@ class Run:
                 self.advance(begin, end, i == 0, i == len(chunks) - 1)
         finally:
             self.close()
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**63 - 1, (), device="cpu"))

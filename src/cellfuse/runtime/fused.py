@@ -1,12 +1,13 @@
 """Run a captured step over a sequence: torch before the loop, the kernel, and torch after it."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cellfuse.backends import reference
-from cellfuse.backends.llvm import target
+from cellfuse.backends.llvm.target import Target
 from cellfuse.capture.lower import FLOATS
 from cellfuse.capture.private import autocast_dtype
 from cellfuse.capture.rows import from_rows
@@ -14,9 +15,9 @@ from cellfuse.errors import Refusal
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import Node
 from cellfuse.passes.resets import with_resets
-from cellfuse.runtime import bridge, observer
+from cellfuse.plan.gpu import Gpu
+from cellfuse.runtime import dispatch, observer
 from cellfuse.runtime.call import Call
-from cellfuse.runtime.driver import draw_seed
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.pipeline import Formats, Loop, compile_loop
 from cellfuse.runtime.plain import choose_rows, stand_ins
@@ -26,16 +27,20 @@ from cellfuse.runtime.timeline import Timeline
 _with_resets = functools.lru_cache(256)(with_resets)
 
 
-def loop_of(step: Step, formats: Formats, has_resets: bool, reverse: bool, has_targets: bool = False) -> Loop:
-    if has_resets:
-        step = _with_resets(step, reverse, has_targets)
-        formats = formats._replace(
-            inputs=formats.inputs + (formats.compute,) * (len(step.inputs) - len(formats.inputs))
-        )
-    return compile_loop(step, formats, target.current())
+class Resets(NamedTuple):
+    reverse: bool
+    has_targets: bool
 
 
-def loop_for(call: Call, look: Look) -> Loop:
+def loop_of(step: Step, formats: Formats, target: Target | Gpu, resets: Resets | None) -> Loop:
+    if resets:
+        step = _with_resets(step, *resets)
+        added = (formats.compute,) * (len(step.inputs) - len(formats.inputs))
+        formats = formats._replace(inputs=formats.inputs + added)
+    return compile_loop(step, formats, target)
+
+
+def loop_for(call: Call, look: Look, target: Target | Gpu) -> Loop:
     captured, split, tensors = look.lowered.captured, look.lowered.split, [*call.xs, *look.feeds]
     inputs = tuple(tensors[n.attr.number].dtype if n.op == "input" else captured.dtype for n in split.before)
     # An output goes straight into its own format, unless torch computes on it after the loop.
@@ -43,30 +48,32 @@ def loop_for(call: Call, look: Look) -> Loop:
     if not set(captured.step.outputs) <= set(split.handed) or len(wanted) < len(captured.layouts):
         wanted = {}
     outputs = [wanted.get(node) for node in split.handed]
-    if torch.is_autocast_enabled("cpu"):
-        outputs = [torch.get_autocast_dtype("cpu") if dtype is torch.float32 else dtype for dtype in outputs]
+    if torch.is_autocast_enabled(kind := call.xs[0].device.type):
+        outputs = [torch.get_autocast_dtype(kind) if dtype is torch.float32 else dtype for dtype in outputs]
     formats = Formats(
         captured.dtype, inputs, tuple(dtype or captured.dtype for dtype in outputs), captured.products
     )
-    return loop_of(split.loop, formats, call.reset is not None, call.reverse, call.reset_to is not None)
+    resets = None if call.reset is None else Resets(call.reverse, call.reset_to is not None)
+    return loop_of(split.loop, formats, target, resets)
 
 
 def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the final state."""
     captured, split = look.lowered.captured, look.lowered.split
     dtype, lengths, steps, rows = captured.dtype, call.lengths, call.steps, call.rows
-    seed = draw_seed() if captured.is_random else 0
+    device = call.xs[0].device
+    seed = dispatch.draw_seed(device) if captured.is_random else None
     tensors = [*call.xs, *look.feeds]
     early = [node for node in split.before if node.op != "input"]
     late = [node for node in captured.step.outputs if node not in split.handed]
     observer.report(observer.Outside(early, late))
 
     def without_padding(tokens: Tensor) -> Tensor:
-        return tokens if lengths is None else stand_ins(tokens, lengths, torch.arange(steps))
+        return tokens if lengths is None else stand_ins(tokens, lengths, torch.arange(steps, device="cpu"))
 
     known: dict[Node, Tensor] = {}
     if early or late:
-        scope = reference.Scope(dtype, range(steps), rows, seed, look.numbers)
+        scope = reference.Scope(dtype, device, range(steps), rows, 0 if seed is None else seed, look.numbers)
         valid = [*map(without_padding, call.xs), *look.feeds]
         known = {n: reference.lift(n, t) for n, t in zip(captured.step.inputs, valid) if n.op == "input"}
         known.update(zip(early, reference.evaluate(early, known, scope)))
@@ -75,7 +82,7 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
     if call.reset is not None:
         inputs += [call.reset, *(call.reset_to or ())]
     inputs += call.init
-    handed, finals = bridge.run(
+    handed, finals = dispatch.run(
         loop, Timeline.padded(steps, rows, lengths), options, [(call.reverse, inputs)], seed
     )
 
@@ -84,9 +91,10 @@ def run_fused(call: Call, look: Look, loop: Loop, options: Options) -> tuple[lis
         known |= {node: without_padding(y).view(steps, rows, *node.shape) for node, y in values.items()}
         for node, y in zip(late, reference.evaluate(late, known, scope)):
             y = y.expand(steps, rows, *node.shape)
-            values[node] = (
-                y.clone() if lengths is None else choose_rows(torch.arange(steps)[:, None] < lengths, y, None)
+            live = (
+                None if lengths is None else (torch.arange(steps, device="cpu")[:, None] < lengths).to(device)
             )
+            values[node] = y.clone() if live is None else choose_rows(live, y, None)
     if len(captured.step.outputs) > len(captured.layouts) and values[captured.step.outputs[-1]].any():
         raise Refusal("an index is out of range, or an integer is too large for the loop's floats")
     ys = []

@@ -1,6 +1,6 @@
 """Lets `explain` see what a call decides.
 
-An event is a `Refusal`, an `Outside`, the job and mode of a loop, or a function that undoes side effects.
+An event is a `Refusal`, an `Outside`, the plan of a loop, or a function that undoes side effects.
 """
 
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from cellfuse.ir.node import Node
+from cellfuse.plan.gpu import Gpu
 
 
 class Outside(NamedTuple):
@@ -21,6 +22,10 @@ class Outside(NamedTuple):
 _events: ContextVar[list[object] | None] = ContextVar("cellfuse events", default=None)
 
 
+_gpu: ContextVar[Gpu | None] = ContextVar("cellfuse GPU", default=None)
+named_gpu = _gpu.get  # one to plan for, though it isn't there
+
+
 def report(event: object) -> bool:
     """Returns whether anybody is listening."""
     events = _events.get()
@@ -30,10 +35,11 @@ def report(event: object) -> bool:
 
 
 @contextmanager
-def listening() -> Iterator[list[object]]:
+def listening(gpu: Gpu | None = None) -> Iterator[list[object]]:
     events: list[object] = []
-    token = _events.set(events)
+    tokens = _events.set(events), _gpu.set(gpu)
     try:
         yield events
     finally:
-        _events.reset(token)
+        _events.reset(tokens[0])
+        _gpu.reset(tokens[1])

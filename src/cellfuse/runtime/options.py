@@ -28,8 +28,6 @@ class Options(NamedTuple):
             raise ValueError(f"algorithm must be one of {ALGORITHMS}, not {self.algorithm!r}")
         if self.backend not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, not {self.backend!r}")
-        if self.backend == "triton":
-            raise NotImplementedError("this release has no Triton back end; use backend='auto'")
         return self
 
     @property

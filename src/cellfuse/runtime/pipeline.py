@@ -14,6 +14,7 @@ from cellfuse.passes.differentiate import active, differentiate, live_states
 from cellfuse.passes.segment import segment, split_operands
 from cellfuse.passes.tape import Tape, backward_program, choose_tape, forward_program, record_size
 from cellfuse.plan.algorithm import Load, Plan, Problem, Variant, choose
+from cellfuse.plan.gpu import Gpu
 from cellfuse.plan.kernel import Blueprint, design, lay_out
 from cellfuse.plan.precision import Precision
 from cellfuse.runtime import kernels
@@ -23,7 +24,7 @@ from cellfuse.runtime.kernels import Kernel
 class Loop:
     """A step that the back end can run. `compile_loop` gives one object for equal graphs."""
 
-    def __init__(self, step: Step, precision: Precision, target: Target) -> None:
+    def __init__(self, step: Step, precision: Precision, target: Target | Gpu) -> None:
         self.step, self.precision, self.target = segment(split_operands(step)), precision, target
         self.dtype = precision.compute
         self.formats = precision.inputs + (self.dtype,) * len(step.state)  # of the inputs, then the state
@@ -38,8 +39,13 @@ class Loop:
         self.plan = functools.lru_cache(512)(self._plan)
         self.mode = functools.cache(self._mode)
 
+    @property
+    def cpu(self) -> Target:
+        assert isinstance(self.target, Target)
+        return self.target
+
     def _plan(self, problem: Problem) -> Plan:
-        return choose(self.load, self.target.machine, problem)
+        return choose(self.load, self.cpu.machine, problem)
 
     def _mode(self, wanted: tuple[bool, ...], recompute: bool) -> "Mode":
         """`wanted` says which inputs, then which initial states, need a gradient."""
@@ -58,26 +64,25 @@ class Formats(NamedTuple):
 
 
 @functools.lru_cache(256)
-def compile_loop(step: Step, formats: Formats, target: Target) -> Loop:
-    def stored(dtype: torch.dtype, role: Role | None = Role.TOKEN) -> torch.dtype:
-        """What kernels cannot convert themselves, torch does. So it does for rows, whose gradients are sums."""
-        is_native = dtype is torch.bfloat16 or (dtype is torch.float16 and target.converts_float16)
-        return (
-            dtype
-            if is_native and role is not Role.ROW and formats.compute is torch.float32
-            else formats.compute
-        )
+def compile_loop(step: Step, formats: Formats, target: Target | Gpu) -> Loop:
+    compute = formats.compute
+    converts_float16 = isinstance(target, Gpu) or target.converts_float16
+    has_dot = isinstance(target, Gpu) or (formats.products is torch.bfloat16 and target.has_bfloat_dot)
 
+    def stored(dtype: torch.dtype, role: Role | None = Role.TOKEN) -> torch.dtype:
+        """Torch converts what kernels cannot; and rows too, as their gradients are running sums."""
+        is_native = dtype is torch.bfloat16 or (dtype is torch.float16 and converts_float16)
+        return dtype if is_native and role is not Role.ROW and compute is torch.float32 else compute
+
+    inputs = tuple(stored(dtype, node.role) for dtype, node in zip(formats.inputs, step.inputs, strict=True))
     precision = Precision(
-        formats.compute,
-        tuple(stored(dtype, node.role) for dtype, node in zip(formats.inputs, step.inputs, strict=True)),
-        tuple(map(stored, formats.outputs)),
-        formats.products is torch.bfloat16 and target.has_bfloat_dot,
+        compute, inputs, tuple(map(stored, formats.outputs)), formats.products if has_dot else compute
     )
-    try:
-        kernels.prepare(target, precision)
-    except OSError as error:
-        raise Refusal(f"this system won't run generated code: {error}") from None
+    if isinstance(target, Target):
+        try:
+            kernels.prepare(target, precision)
+        except OSError as error:
+            raise Refusal(f"this system won't run generated code: {error}") from None
     return Loop(step, precision, target)
 
 
@@ -104,22 +109,25 @@ class Mode:
         targets = [store.target for store in backward_program(step, gradients, self.tape).stores]
         self.checkpointed = tuple(t.of for t in targets if isinstance(t, Next) and t.of.role is Role.STATE)
         self.checkpoint_size = sum(node.size for node in self.checkpointed)
+        self.passes = [None, everything] if any(everything) else [None]  # forward, and the fullest backward
         self.kernel = functools.cache(self._kernel)
 
     def _gradients(self, given: Given) -> Program:
         step = self.loop.step
         return differentiate(step, self.moving, given.outputs, live_states(step, self.moving, *given))
 
-    def blueprint(self, variant: Variant, given: Given | None = None) -> Blueprint:
-        """Of the forward kernel or, with `given`, of the backward one."""
-        step, precision, machine = self.loop.step, self.loop.precision, self.loop.target.machine
+    def program(self, given: Given | None) -> Program:
+        """The forward program or, with `given`, the backward one."""
         if given is None:
-            program = forward_program(step, self.tape)
-        else:
-            program = backward_program(step, self._gradients(given), self.tape)
+            return forward_program(self.loop.step, self.tape)
+        return backward_program(self.loop.step, self._gradients(given), self.tape)
+
+    def blueprint(self, variant: Variant, given: Given | None = None) -> Blueprint:
+        """Of a kernel for the CPU."""
+        loop, saved = self.loop, (self.tape_size, self.checkpointed)
         return design(
-            program, machine, precision, variant, given is not None, self.tape_size, self.checkpointed
+            self.program(given), loop.cpu.machine, loop.precision, variant, given is not None, *saved
         )
 
     def _kernel(self, variant: Variant, given: Given | None = None) -> Kernel:
-        return kernels.build(self.blueprint(variant, given), self.loop.target)
+        return kernels.build(self.blueprint(variant, given), self.loop.cpu)

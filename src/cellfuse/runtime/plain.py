@@ -28,7 +28,7 @@ def stand_ins(x: Tensor, lengths: Tensor, times: Tensor) -> Tensor:
 
     Masking results afterwards is not enough: zero times NaN would still reach the weight gradients.
     """
-    rows = torch.where(lengths > 0, torch.arange(len(lengths)), lengths.argmax())
+    rows = torch.where(lengths > 0, torch.arange(len(lengths), device="cpu"), lengths.argmax())
     return x[torch.minimum(times[:, None], lengths[rows] - 1).to(x.device), rows.to(x.device)]
 
 
@@ -51,14 +51,19 @@ class PlainLoop:
         t, lengths = self.remaining[0], self.call.lengths
         xs = self.call.xs
         self._step(
-            t, [x[t] if lengths is None else stand_ins(x, lengths, torch.tensor([t]))[0] for x in xs], runner
+            t,
+            [
+                x[t] if lengths is None else stand_ins(x, lengths, torch.tensor([t], device="cpu"))[0]
+                for x in xs
+            ],
+            runner,
         )
 
     def finish(self) -> tuple[list[Tensor], tree.Structure, list[Tensor]]:
         """Take the remaining steps. Returns the stacked outputs, their structure and the final state."""
         call, xs = self.call, self.call.xs
         if call.lengths is not None and call.rows:
-            xs = [stand_ins(x, call.lengths, torch.arange(self.longest)) for x in xs]
+            xs = [stand_ins(x, call.lengths, torch.arange(self.longest, device="cpu")) for x in xs]
         by_step = [x.unbind() for x in xs]
         for t in self.remaining:
             # Autograd lets a step edit `xs[t]` in place, but not a result of `unbind`.

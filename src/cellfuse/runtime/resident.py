@@ -20,7 +20,7 @@ class Resident:
     """Not safe for several threads at once. A call does nothing that could have been done earlier."""
 
     def __init__(self, layers: Sequence[Layer], state: Sequence[Tensor], steps: int, algorithm: str) -> None:
-        """`state` is updated in place; each leaf is contiguous, [layers, B, ...]. `steps` is a typical length."""
+        """`state`, contiguous [layers, B, ...] tensors, is updated in place. `steps` is a typical length."""
         self.runs: list[Run] = []
         self.rows, self.threads = state[0].shape[1], threads.available()
         self.layers, self.state = layers, state

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from cellfuse import tree
-from cellfuse.backends.llvm import target
-from cellfuse.capture.private import autocast_dtype, is_plain, is_transforming
-from cellfuse.capture.record import is_recording
+from cellfuse.capture.private import autocast_dtype
 from cellfuse.errors import Refusal
 from cellfuse.runtime import observer
 from cellfuse.runtime.call import Call, parse
+from cellfuse.runtime.dispatch import needs_torch_ops, target_for
 from cellfuse.runtime.fused import loop_for, run_fused
 from cellfuse.runtime.options import Options
 from cellfuse.runtime.plain import PlainLoop, widened
@@ -52,7 +51,7 @@ def scan(
         batch_first: `xs`, `reset` and `ys` are `[B, T, ...]`.
         recompute: `True` saves only states for backward, and `"sqrt"` only every √T-th.
         algorithm: `"auto"`, `"small_h"`, `"persistent"` or `"standard"`.
-        backend: `"auto"`, `"llvm"`, or `"torch"` for the plain loop.
+        backend: `"auto"`, `"llvm"`, `"triton"`, or `"torch"` for the plain loop.
         strict: Raise `UnsupportedStep` rather than warn and run the plain loop.
     """
     options = Options(recompute, algorithm, backend, strict).checked()
@@ -73,21 +72,6 @@ def _scan(options: Options, *arguments: Any) -> tuple[Any, Any]:
     return tree.unflatten(structure, ys), tree.unflatten(call.state_structure, state)
 
 
-def needs_torch_ops(options: Options) -> bool:
-    """Whether the plain loop is what the caller, or something that watches the caller, asks for."""
-    return options.backend == "torch" or is_recording() or is_transforming()
-
-
-def check_support(tensors: Sequence[Tensor]) -> None:
-    """Raise `Refusal` for what no kernel takes, whatever the step."""
-    for tensor in tensors:
-        if not is_plain(tensor):
-            kind = type(tensor).__name__ if tensor.is_cpu else f"tensor on {tensor.device}"
-            raise Refusal(f"there is no back end for a {tensor.layout} {kind}")
-    if not target.is_supported():
-        raise Refusal("there is no back end for this kind of processor")
-
-
 def _run(call: Call, options: Options) -> Results:
     plain = PlainLoop(call)
     survey = Survey(plain)
@@ -96,9 +80,9 @@ def _run(call: Call, options: Options) -> Results:
     if needs_torch_ops(options) or not call.rows or call.xs[0].is_meta:
         return plain.finish()
     try:
-        check_support([*call.xs, *call.init])
+        target = target_for(options, [*call.xs, *call.init])
         look = survey.run()
-        loop = loop_for(call, look)
+        loop = loop_for(call, look, target)
     except Refusal as refusal:
         try:
             options.fall_back(refusal)
@@ -119,9 +103,9 @@ def as_layer(call: Call) -> Layer | None:
     """The step as a kernel alone can run it, from one input [B, n] to one output [B, m]; else None."""
     survey = Survey(PlainLoop(call))
     try:
-        check_support([*call.xs, *call.init])
+        target = target_for(Options(), [*call.xs, *call.init])
         look = survey.run()
-        loop = loop_for(call, look)
+        loop = loop_for(call, look, target)
     except Refusal:
         survey.undo()
         return None

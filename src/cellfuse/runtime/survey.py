@@ -16,7 +16,7 @@ from cellfuse.capture import script
 from cellfuse.capture.functions import record_backwards
 from cellfuse.capture.invariants import fetch
 from cellfuse.capture.lower import FLOATS, Captured, lower
-from cellfuse.capture.private import is_plain
+from cellfuse.capture.private import is_strided
 from cellfuse.capture.record import Recorder, inside_step
 from cellfuse.capture.trace import Slot, Trace
 from cellfuse.capture.watch import Snapshot
@@ -135,9 +135,15 @@ class Survey:
         captured = lowered.captured
         if not change and any(recorder.slots[id(new)] in captured.varying for new in replaced):
             change = "an attribute that holds a tensor"
-        feeds = fetch(captured.feeds, lambda slot: trace.tensors[slot.index], captured.recipes, trace.numbers)
-        if not all(map(is_plain, feeds)):
-            raise Refusal("it uses a sparse tensor, a tensor subclass, or one that is not on the CPU")
+        feeds = fetch(
+            captured.feeds,
+            lambda slot: trace.tensors[slot.index],
+            captured.recipes,
+            trace.numbers,
+            trace.device,
+        )
+        if not all(is_strided(feed) and feed.device == trace.device for feed in feeds):
+            raise Refusal("it uses a sparse tensor, a tensor subclass, or a tensor on another device")
         if self.call.lengths is not None and any(y.batch not in (None, (0, 1, 1)) for y in captured.layouts):
             raise Refusal("with lengths, the rows of y must be its first axis")
         return Look(lowered, feeds, trace.numbers, self.loop.results[0].y_structure), change
@@ -175,7 +181,8 @@ class Survey:
             call.reset is None,
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
-            torch.get_autocast_dtype("cpu"),
+            call.xs[0].device,
+            torch.get_autocast_dtype(call.xs[0].device.type),
         )
 
     def _publish(self, opening: Hashable, look: Look) -> None:
@@ -212,7 +219,9 @@ class Survey:
         def tensor_of(slot: Slot) -> Tensor:
             return followed.tensors[names[slot]] if slot in names else constants[slot]
 
-        return look._replace(feeds=fetch(captured.feeds, tensor_of, captured.origins, look.numbers))
+        return look._replace(
+            feeds=fetch(captured.feeds, tensor_of, captured.origins, look.numbers, call.xs[0].device)
+        )
 
 
 def _lowered(trace: Trace) -> Lowered:

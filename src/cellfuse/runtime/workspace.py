@@ -156,3 +156,11 @@ def result(shape: Sequence[int], dtype: torch.dtype, zeroed: bool = False, name:
     if trackers:
         _track(tensor.untyped_storage(), str(tensor.device), name, tensor.nbytes)
     return tensor.zero_() if zeroed else tensor
+
+
+def on_device(shape: Sequence[int], dtype: torch.dtype, device: torch.device, name: str) -> Tensor:
+    """A tensor from torch's allocator for `device`, which reuses memory by itself."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if trackers and tensor.numel():
+        _track(tensor.untyped_storage(), str(tensor.device), name, tensor.nbytes)
+    return tensor

@@ -1,7 +1,7 @@
 """What each ATen op means, in nodes. A rule takes the context, then the op's recorded arguments."""
 
-from cellfuse.capture.rules import indexing, noise, pointwise, products, reductions, shapes
+from cellfuse.capture.rules import fused, indexing, noise, pointwise, products, reductions, shapes
 from cellfuse.capture.rules.registry import RULES
 from cellfuse.capture.rules.shapes import VIEWS
 
-__all__ = ["RULES", "VIEWS", "indexing", "noise", "pointwise", "products", "reductions", "shapes"]
+__all__ = ["RULES", "VIEWS", "fused", "indexing", "noise", "pointwise", "products", "reductions", "shapes"]

@@ -1,0 +1,96 @@
+"""Which back end takes a call."""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cellfuse.backends.llvm import target
+from cellfuse.backends.llvm.target import Target
+from cellfuse.capture.private import is_strided, is_transforming
+from cellfuse.capture.record import is_recording
+from cellfuse.errors import Refusal
+from cellfuse.plan.gpu import NAMED, Gpu
+from cellfuse.runtime import bridge, observer
+from cellfuse.runtime.bridge import Tensors
+from cellfuse.runtime.gpu import bridge as gpu_bridge
+from cellfuse.runtime.options import Options
+from cellfuse.runtime.pipeline import Loop
+from cellfuse.runtime.timeline import Timeline
+
+
+def needs_torch_ops(options: Options) -> bool:
+    """Whether the plain loop is what the caller, or something that watches the caller, asks for."""
+    return options.backend == "torch" or is_recording() or is_transforming()
+
+
+def target_for(options: Options, tensors: Sequence[Tensor]) -> Target | Gpu:
+    """For tensors on one device. Raises `Refusal` if no back end takes them, whatever the step."""
+    first = tensors[0]
+    for tensor in tensors:
+        if not is_strided(tensor):
+            raise Refusal(
+                f"there is no back end for a {tensor.layout} {type(tensor).__name__} on {tensor.device}"
+            )
+    if named := observer.named_gpu():
+        return named._replace(allows_tf32=_allows_tf32())
+    if first.is_cpu and options.backend != "triton":
+        if not target.is_supported():
+            raise Refusal("there is no back end for this kind of processor")
+        return target.current()
+    if options.backend == "llvm":
+        raise ValueError(f"backend='llvm' takes CPU tensors, not tensors on {first.device}")
+    if not _has_triton():
+        raise Refusal("Triton is not installed", "Install `triton`.")
+    from cellfuse.backends.triton import toolchain
+
+    if toolchain.is_interpreting():
+        return NAMED["sm_80"]._replace(name="Triton's interpreter", is_interpreted=True)
+    if first.is_cpu:
+        raise ValueError("backend='triton' takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1")
+    return _described(first.device.index, _allows_tf32())
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32"
+
+
+@functools.cache
+def _described(index: int, allows_tf32: bool) -> Gpu:
+    found: Any = torch.cuda.get_device_properties(index)
+    if torch.version.hip or found.major < 8:
+        raise Refusal(f"the GPU back end needs an NVIDIA GPU of sm_80 or later, not {found.name}")
+    limits = found.shared_memory_per_block_optin, found.multi_processor_count, found.regs_per_multiprocessor
+    return Gpu(found.name, 10 * found.major + found.minor, *limits, allows_tf32=allows_tf32)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's own generator, and left there, so that a CUDA graph draws anew at each replay."""
+    return torch.randint(2**63 - 1, (), device=device)
+
+
+def run(
+    loop: Loop,
+    timeline: Timeline,
+    options: Options,
+    directions: Sequence[tuple[bool, Tensors]],
+    seed: Tensor | None = None,
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Run `loop` once for each (reverse, inputs and initial states); a state that is None is zeros.
+
+    Returns the outputs, as [..., directions × size], and each direction's final states, as [B, size].
+    """
+    if isinstance(loop.target, Gpu):
+        results: Sequence[Tensor] = gpu_bridge.run(loop, timeline, options, directions, seed)
+    else:
+        results = bridge.run(loop, timeline, options, directions, 0 if seed is None else int(seed))
+    return results[: len(loop.step.outputs)], results[len(loop.step.outputs) :]

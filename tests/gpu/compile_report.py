@@ -1,0 +1,104 @@
+"""Compile the kernels that the planner chooses for a GPU, and print what they need as JSON.
+
+It is a program of its own because one process cannot both interpret and compile.
+Arguments: the GPU, and a cell of `cellfuse` or `cellfuse.cells`.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+import cellfuse
+from cellfuse.backends.triton import kernels, toolchain
+from cellfuse.plan.gpu import NAMED
+from cellfuse.runtime import observer
+from cellfuse.runtime.gpu import planner
+from cellfuse.runtime.gpu.bridge import Planned
+
+
+def plan(gpu, module, x):
+    with observer.listening(gpu) as events:
+        module(x)
+    return next(event.job for event in events if isinstance(event, Planned))
+
+
+def describe(source, gpu):
+    compiled = toolchain.compile_for(source, gpu.arch)
+    loop = source.text.partition("while position")[2]
+    return {
+        "shared": compiled.shared_bytes,
+        "spilled": compiled.spilled_bytes,
+        "has_product": "tl.dot" in source.text,
+        "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", compiled.ptx)),
+        # The loop may load no more than its source says, and none of that may be a weight.
+        "weight_loads_in_loop": len(re.findall(r"\bw\d+ = ", loop))
+        + max(0, compiled.ttgir.partition("scf.while")[2].count("tt.load ") - loop.count("tl.load(")),
+        "meets": source.is_cooperative,
+        "ordered": bool(re.search(r"acq_rel\.add.*\.acquire", compiled.ptx, re.S)),
+    }
+
+
+def sizes(gpu, kind):
+    for width in (64, 256, 768):
+        if hasattr(cellfuse, kind):
+            module = getattr(cellfuse, kind)(32, width, strict=True)
+        else:
+            options = {"heads": 4} if kind == "SLSTM" else {}
+            module = cellfuse.Recurrent(
+                getattr(cellfuse.cells, kind), 32, width, cell_kwargs=options, strict=True
+            )
+        job = plan(gpu, module.bfloat16(), torch.zeros(2, 16, 32, dtype=torch.bfloat16))
+        passes = [planner.kernels_of(job.mode, given, job.layout) for given in job.mode.passes]
+        sources = [source for own in passes for loop in own.loops.values() for source in loop]
+        yield {
+            "width": width,
+            **job.layout._asdict(),
+            "kernels": [describe(source, gpu) for source in sources],
+        }
+
+
+def variety(gpu):
+    """Everything else must get through the compiler too, which refuses much that the interpreter takes."""
+
+    class Everything(torch.nn.Module):
+        def __init__(self, *_):
+            super().__init__()
+            self.linear = torch.nn.Linear(3, 3)
+
+        def forward(self, x, h):
+            z = self.linear((x + h).view(-1, 2, 3)).softmax(1).cumsum(2).flatten(1)
+            z = z.erf() * z.sin().abs().pow(x.exp()) + z.amax(1, keepdim=True).round() + z.log1p().atan2(h)
+            return torch.nn.functional.dropout(z.clamp(max=1e39), 0.3) + torch.randn_like(h)
+
+    cases = [
+        (cellfuse.Recurrent(Everything, 6, 6, strict=True), torch.float32),
+        (cellfuse.LSTM(6, 40, proj_size=8, algorithm="standard"), torch.float64),
+        (cellfuse.GRU(6, 20, recompute=True, strict=True), torch.float16),
+        (cellfuse.RNN(6, 20, strict=True), torch.float32),
+    ]
+    for module, dtype in cases:
+        for allowed in (False, True) if isinstance(module, cellfuse.RNN) else (False,):
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if allowed else "ieee"
+            job = plan(gpu, module.to(dtype), torch.zeros(2, 3, 6, dtype=dtype))
+            sources = [
+                s
+                for given in job.mode.passes
+                for s in planner.kernels_of(job.mode, given, job.layout).sources
+            ]
+            found = [describe(source, gpu) for source in (*sources, kernels.poison_kernel(dtype))]
+            yield {"dtype": str(dtype), "tf32": allowed, "kernels": found}
+
+
+if __name__ == "__main__":
+    target = NAMED[sys.argv[1]]
+    print(
+        json.dumps(
+            [
+                row
+                for kind in sys.argv[2:]
+                for row in (variety(target) if kind == "all" else sizes(target, kind))
+            ]
+        )
+    )

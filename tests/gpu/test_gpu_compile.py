@@ -1,0 +1,41 @@
+"""The chosen kernels compile for real GPUs, within their limits. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cellfuse.plan.gpu import NAMED
+
+
+def report(gpu, *kinds):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_report.py"), gpu, *kinds]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+@pytest.mark.parametrize("kinds", [("LSTM", "GRU"), ("LayerNormLSTM", "SLSTM")], ids="-".join)
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+def test_chosen_kernels(gpu, kinds):
+    rows = report(gpu, *kinds)
+    assert [row["algorithm"] for row in rows] == ["small_h", "persistent", "persistent"] * 2
+    for row in rows:
+        assert row["members"] <= NAMED[gpu].multiprocessors
+        assert sum(kernel["has_product"] for kernel in row["kernels"]) == 2
+        for kernel in row["kernels"]:
+            assert kernel["shared"] <= NAMED[gpu].shared_bytes and kernel["spilled"] == 0
+            assert kernel["tensor_cores"] == kernel["has_product"]
+            assert kernel["weight_loads_in_loop"] == 0
+            assert kernel["ordered"] == kernel["meets"]  # no run on a CPU can check the memory ordering
+
+
+def test_other_operations_and_dtypes():
+    for row in report("sm_80", "all"):
+        uses_tensor_cores = any(kernel["tensor_cores"] for kernel in row["kernels"])
+        if row["dtype"] != "torch.float64":
+            assert uses_tensor_cores == (row["tf32"] or row["dtype"] == "torch.float16")

@@ -1,0 +1,148 @@
+"""Around the GPU kernels: the check at first use, the planner's reasons, memory, and cuDNN's claim."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracle import assert_close, assert_matches, check_module, loop, randn, run_torch, stock, weight
+
+import cellfuse
+from cellfuse.backends.triton import toolchain
+from cellfuse.nn import cudnn
+from cellfuse.runtime.gpu import bridge
+from cellfuse.runtime.options import Options
+
+T, B, I, H = 3, 2, 3, 5
+
+
+@pytest.fixture
+def no_verdicts(monkeypatch, tmp_path):
+    monkeypatch.setattr(bridge, "_verdicts", {})
+    monkeypatch.setenv("CELLFUSE_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    sources, launch = [], toolchain.launch
+    monkeypatch.setattr(
+        toolchain, "launch", lambda source, *rest: sources.append(source) or launch(source, *rest)
+    )
+    return sources
+
+
+def test_a_kernel_is_tried_once_and_no_new_size_makes_another(no_verdicts, launched):
+    rnn = stock("GRU", I, H, backend="triton")
+    check_module(rnn, randn(T, B, I))
+    first = launched.copy()
+    launched.clear()
+    bridge._verdicts.clear()  # as in a new process, which finds the verdict on disk
+    check_module(rnn, randn(T + 2, 17, I))
+    assert first == 2 * launched[: len(first) // 2] and set(launched) == set(first)
+
+
+@pytest.mark.parametrize("fault", [("maths.tanh", "maths.sin"), ("output_grad0 + ", "output_grad0 + 0 * ")])
+def test_a_kernel_that_differs_from_the_reference_is_not_used(no_verdicts, monkeypatch, fault):
+    launch = toolchain.launch
+    monkeypatch.setattr(
+        toolchain, "launch", lambda s, *rest: launch(s._replace(text=s.text.replace(*fault)), *rest)
+    )
+    w, xs, init = weight(H, H), randn(T, B, H), randn(B, H)
+
+    def step(x, h):
+        return torch.tanh(x + h @ w)
+
+    with pytest.warns(cellfuse.FallbackWarning, match="differ from the reference"):
+        assert_matches(
+            lambda: cellfuse.scan(step, xs, init, backend="triton"), lambda: loop(step, xs, init), (w, xs)
+        )
+    rnn = stock("RNN", H, H, backend="triton")
+    with pytest.raises(cellfuse.UnsupportedStep, match="differ from the reference"):
+        rnn(xs)
+    rnn.strict = False
+    with pytest.warns(cellfuse.FallbackWarning):
+        check_module(rnn, xs)
+
+
+def test_a_forced_algorithm_that_cannot_run_says_why():
+    rnn = stock("LSTM", I, 256, backend="triton", algorithm="small_h")
+    with pytest.raises(cellfuse.UnsupportedStep, match=r"small_h.*bytes of weights"):
+        rnn(randn(T, B, I))
+
+
+def test_explain_plans_for_a_gpu_that_is_not_there():
+    script = "import torch, cellfuse; print(cellfuse.explain(cellfuse.RNN(4, 512).half(), torch.ones(2, 3, 4).half(), gpu='H100'))"
+    report = subprocess.check_output(
+        ["env", "-u", "TRITON_INTERPRET", sys.executable, "-c", script], text=True
+    )
+    for part in (
+        "stays on cuDNN",
+        "persistent on H100",
+        "small_h: a program would hold",
+        "barrier",
+        "tl.dot",
+    ):
+        assert part in report
+
+
+def test_memory_is_tracked_and_weight_gradients_are_not_copied(device):
+    rnn, x = stock("LSTM", I, H, backend="triton"), randn(T, B, I)
+    made = []
+    rnn.weight_hh_l0.register_hook(lambda gradient: made.append(gradient.data_ptr()))
+    rnn(x)  # its trial has buffers of its own
+    with cellfuse.track_memory() as usage:
+        rnn(x)[0].sum().backward()
+    assert rnn.weight_hh_l0.grad.data_ptr() == made[0]
+    assert {"output", "saved for backward", "backward workspace"} <= {buffer.name for buffer in usage.buffers}
+    assert usage.peak[str(device)] > usage.current[str(device)] > 0
+
+
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+def test_one_step_with_skip_input(kind, monkeypatch, launched):
+    """The Cell classes have no `backend`, so here they are given one."""
+    monkeypatch.setattr(cellfuse.nn.cell, "Options", lambda: Options(backend="triton", strict=True))
+    monkeypatch.setattr(cellfuse.nn.cell, "MIN_ROWS", 1)
+    monkeypatch.setattr(cellfuse.nn.cell, "MIN_WORK", 1)
+    check_module(stock(kind, H, H, skip_input=True), randn(B, H))
+    assert launched
+
+
+@pytest.mark.parametrize(
+    ("slow", "timing", "is_ours"), [("theirs", "", False), ("theirs", "1", True), ("ours", "1", False)]
+)
+def test_cudnn_keeps_a_call_unless_it_is_timed_and_loses(monkeypatch, launched, slow, timing, is_ours):
+    monkeypatch.setenv("CELLFUSE_TIME_CUDNN", timing)
+    monkeypatch.setattr(cudnn, "_we_won", {})
+    monkeypatch.setattr(cudnn, "has_first_claim", lambda *_: True)
+    durations = iter([1, 2] if slow == "theirs" else [2, 1])
+    monkeypatch.setattr(cudnn, "_seconds", lambda run, *_: run() and next(durations))
+    rnn, x = stock("RNN", I, H, backend="triton"), randn(T, B, I)
+    rnn(x)
+    launched.clear()
+    assert_close(rnn(x), run_torch(rnn, x))
+    assert bool(launched) == is_ours
+
+
+def test_timing_includes_backward(device):
+    x, calls = randn(3), []
+    x.register_hook(calls.append)
+    assert cudnn._seconds(lambda: (x * 2, None), [x], device) > 0 and len(calls) > 1
+
+
+def test_triton_is_not_imported_for_the_cpu():
+    script = "import sys, torch, cellfuse; cellfuse.GRU(2, 3, strict=True)(torch.ones(4, 2)); print('triton' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_call_needs_no_host_and_can_be_captured(device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    rnn, x = stock("LSTM", 32, 256, dtype=torch.bfloat16, backend="triton"), torch.randn(9, 20, 32).bfloat16()
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        rnn(x)
+        with torch.cuda.graph(graph):  # on a stream of its own, and raising if anything waits for it
+            y = rnn(x)[0]
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, rnn(x)[0])

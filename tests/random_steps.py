@@ -1,0 +1,255 @@
+"""Steps put together at random from the supported operations match the plain loop, gradients included.
+
+Set CELLFUSE_TEST_SEEDS for a longer search. A failure prints the step as Python source.
+
+The steps are tame by construction, so a mismatch is never rounding: values stay bounded, and a random
+weight is added before each kink, tie or normalisation, so that no value sits on one by symmetry.
+"""
+
+import os
+import random
+from string import Formatter
+
+import torch
+import torch.nn.functional as F
+from oracle import RECOMPUTE_MODES, check_scan, padded_with, randn, random_lengths
+
+SEEDS = int(os.environ.get("CELLFUSE_TEST_SEEDS", "40"))
+
+# A shape is a string with one letter for each axis after the batch: H = K * D, and "1" is one.
+SHAPES = ("H", "H", "H", "K", "D", "1", "KD", "DK")
+
+# In a template, {a} and {b} are values of the result's shape and {p} is a new weight of that shape.
+# {v_KD} is a value of shape KD, {w_HK} a new weight of shape HK, and {H} a size.
+POINTWISE = (
+    "{a} + {b}",
+    "{a} - 0.5 * {b}",
+    "{a} * {b}.tanh()",
+    "{a} / (1 + {b}.square())",
+    "1 - {a} * {p}",
+    "torch.lerp({a}, {b}, {a}.sigmoid())",
+    "torch.addcmul({a}, {b}, {p}, value=0.5)",
+    "{a}.tanh().exp()",
+    "{a}.sigmoid().expm1()",
+    "(1 + {a} ** 2).log()",
+    "{a}.square().log1p()",
+    "(1 + {a}.square()).sqrt()",
+    "(1 + {a}.square()).rsqrt()",
+    "(0.5 + {a}.sigmoid()) ** {b}.tanh()",
+    "{a}.sin() * {b}.cos()",
+    "{a}.erf()",
+    "F.gelu({a})",
+    "F.gelu({a}, approximate='tanh')",
+    "F.silu({a})",
+    "F.softplus({a})",
+    "F.logsigmoid({a})",
+    "F.elu({a} + {p})",
+    "F.relu({a} + {p})",
+    "F.leaky_relu({a} + {p}, 0.1)",
+    "({a} + {p}).abs()",
+    "({a} + {p}).clamp(-0.7, 0.9)",
+    "torch.maximum({a} + {p}, {b})",
+    "torch.minimum({a}, {b} + {p})",
+    "torch.where({a} > {p}, {a}, {b})",
+    "{a}.masked_fill({b} < {p}, 0.25)",
+    "({a} >= {p}).to(torch.float64) * {b}",
+    "{a}.detach() * {b}.sigmoid()",
+    "{a}.clone().add_({b}).tanh_()",
+    "overwrite({a}, {b})",
+    "{a}.softmax(-1)",
+    "{a}.log_softmax(1)",
+    "{a}.cumsum(-1).tanh()",
+    "{a}.cumsum(1).tanh()",
+    "{a} - {b}.mean(-1, keepdim=True)",
+    "{a} - ({b} + {p}).amax(1, keepdim=True)",
+    "{a} / (1 + ({b} + {p}).norm(dim=-1, keepdim=True))",
+    "{a} / (1 + {b}.var(-1, keepdim=True, correction=0))",
+    "F.layer_norm({a} + {p}, {a}.shape[-1:], eps=0.1)",
+    "F.layer_norm({a} + {p}, {a}.shape[1:], {p}, {p}, eps=0.1)",
+    "F.rms_norm({a}, {a}.shape[1:], {p}, eps=0.1)",
+)
+
+# Ways to make each shape from others. The first needs only a value of shape H, which always exists.
+RESHAPING = {
+    "H": (
+        "F.linear({v_H}, {w_HH}, {p})",
+        "{v_H} @ {w_HH}",
+        "torch.addmm({v_H}, {v_K}, {w_KH})",
+        "torch.cat([{v_D}, {v_H}], -1) @ torch.cat([{w_DH}, {w_HH}])",
+        "torch.mul(*({v_H} @ torch.cat([{w_HH}, {w_HH}], 1)).tanh().chunk(2, -1))",
+        "torch.cat([{v_H}[:, {K}:], {v_K}], 1)",
+        "{v_KD}.flatten(1)",
+        "{v_DK}.reshape(-1, {H})",
+        "{v_1}.tanh() * {v_H}",
+        "{v_D}.repeat(1, {K})",
+    ),
+    "K": (
+        "{v_H} @ {w_HK}",
+        "{v_H}[:, ::{D}]",
+        "{v_KD}.sum(-1) / {D}",
+        "{v_DK}.mean(1)",
+        "({v_KD} + {w_KD}).amax(2)",
+        "{v_KD} @ {w_D}",
+        "torch.bmm({v_KD}, {v_D}.unsqueeze(2)).squeeze(2).tanh()",
+    ),
+    "D": (
+        "F.linear({v_H}, {w_DH})",
+        "{v_H}[:, -{D}:]",
+        "{v_KD}.unbind(1)[-1]",
+        "{v_DK}[..., 0]",
+        "torch.einsum('bk,bkd->bd', {v_K}.softmax(-1), {v_KD})",
+        "{v_KD}.logsumexp(1)",
+    ),
+    "1": (
+        "{v_H}.mean(-1, keepdim=True)",
+        "{v_H} @ {w_H1}",
+        "{v_K}[:, 1:2]",
+        "({v_D} * {v_D}).sum(1, keepdim=True).tanh()",
+        "{v_KD}.mean((1, 2)).unsqueeze(1)",
+    ),
+    "KD": (
+        "{v_H}.reshape(-1, {K}, {D})",
+        "{v_DK}.transpose(1, 2)",
+        "{v_K}[:, :, None].tanh() * {v_D}[:, None]",
+        "{v_KD} + {v_D}.unsqueeze(1)",
+        "{v_K}.unsqueeze(-1).expand(-1, -1, {D})",
+        "torch.stack([{v_D}] + [{v_D}] * ({K} - 1), 1)",
+        "torch.einsum('bkd,kde->bke', {v_KD}, {w_KDD})",
+        "F.linear({v_KD}, {w_DD}, {w_D})",
+        "(({v_KD} @ {v_DK}).tanh() @ {v_KD}) / {K}",
+    ),
+    "DK": (
+        "{v_H}.unflatten(1, ({D}, {K}))",
+        "{v_KD}.permute(0, 2, 1)",
+        "{v_KD}.reshape(-1, {D}, {K})",
+        "{v_DK} @ {w_KK}",
+        "{v_DK} * {v_1}[..., None].sigmoid()",
+    ),
+}
+
+
+def overwrite(a, b):
+    """`a` with the first entry of its last axis written through a view."""
+    a = a.clone()
+    a[..., 0] = b[..., -1]
+    return a
+
+
+class RandomStep:
+    """The source of a step, and the tensors that it names."""
+
+    def __init__(self, draw):
+        self.draw = draw
+        heads, width = draw.choice([(2, 2), (2, 3), (3, 3), (3, 7), (4, 8), (2, 17), (5, 4)])
+        self.sizes = {"K": heads, "D": width, "H": heads * width, "1": 1}
+        self.inputs = self._shapes("x", draw.randint(1, 2))
+        self.states = self._shapes("s", draw.randint(1, 3))
+        self.per_row = {f"m{i}": draw.choice(SHAPES) for i in range(draw.randint(0, 2))}
+        self.values = self.inputs | self.per_row | self.states  # shapes by name, oldest first
+        self.unused = list(self.values)
+        self.weights = {}
+        self.lines = [f"{', '.join(self.inputs)}, = x", f"{', '.join(self.states)}, = state"]
+        for _ in range(draw.randint(4, 12)):
+            shape = draw.choice(SHAPES)
+            self._emit(shape, draw.choice(POINTWISE if draw.random() < 0.55 else RESHAPING[shape]))
+        self._finish()
+
+    def source(self):
+        return "\n    ".join([f"def step({', '.join(['x', 'state', *self.per_row])}):", *self.lines])
+
+    def function(self):
+        namespace = {"torch": torch, "F": F, "overwrite": overwrite, **self.weights}
+        exec(compile(self.source(), "<random step>", "exec"), namespace)
+        return namespace["step"]
+
+    def tensors(self, shapes, *leading):
+        return tuple(randn(*leading, *self._dimensions(shape)) for shape in shapes.values())
+
+    def _shapes(self, prefix, count):
+        return {f"{prefix}{i}": self.draw.choice(SHAPES) if i else "H" for i in range(count)}
+
+    def _dimensions(self, shape):
+        return [self.sizes[axis] for axis in shape]
+
+    def _finish(self):
+        """Feed what nothing has read yet into the state, but for at most one value, which is only output."""
+        outputs = [self.unused.pop()] if self.draw.random() < 0.5 else []
+        loose, self.unused = self.unused, []
+        terms = {name: [self._value(shape)] for name, shape in self.states.items()}
+        for name in loose:
+            state = self.draw.choice(list(self.states))
+            terms[state].append(self._converted(name, self.states[state]))
+        for name, parts in terms.items():
+            self.lines.append(f"new_{name} = 0.5 * {name} + 0.5 * torch.tanh({' + '.join(parts)})")
+        new = [f"new_{name}" for name in self.states]
+        outputs += self.draw.sample([*self.values, *new], self.draw.randint(1, 2))
+        self.lines.append(f"return [{', '.join(outputs)}], ({', '.join(new)},)")
+
+    def _converted(self, name, shape):
+        """An expression of `shape` that depends on the whole of the value `name`."""
+        if self.values[name] == shape:
+            return name
+        rank_two = f"{name}.flatten(1).mean(1, keepdim=True)"
+        return f"{rank_two}{'[:, None]' * (len(shape) - 1)} * {self._weight(shape)}"
+
+    def _emit(self, shape, template):
+        text, chosen = "", {}
+        for literal, field, _, _ in Formatter().parse(template):
+            if field in ("a", "b") and field not in chosen:
+                chosen[field] = self._value(shape)
+            text += literal + (chosen.get(field) or self._fill(field, shape))
+        name = f"v{len(self.values)}"
+        self.values[name] = shape
+        self.unused.append(name)
+        self.lines.append(f"{name} = {text}  # [B, {', '.join(shape)}]")
+        return name
+
+    def _fill(self, field, shape):
+        if field is None or field in self.sizes:
+            return str(self.sizes.get(field, ""))
+        kind, _, wanted = field.partition("_")
+        return self._value(wanted) if kind == "v" else self._weight(wanted or shape)
+
+    def _value(self, shape):
+        """A value of this shape, with a taste for unread and recent ones, so that chains form."""
+        names = [name for name in self.values if self.values[name] == shape]
+        names = names or [self._emit(shape, RESHAPING[shape][0])]
+        odds = [rank * (4 if name in self.unused else 1) for rank, name in enumerate(names, 1)]
+        (name,) = self.draw.choices(names, odds)
+        self.unused = [other for other in self.unused if other != name]
+        return name
+
+    def _weight(self, shape):
+        name, dimensions = f"w{len(self.weights)}", self._dimensions(shape)
+        self.weights[name] = randn(*dimensions, scale=max(dimensions) ** -0.5 if len(shape) > 1 else 0.5)
+        return name
+
+
+def check_random_step(seed, algorithms, lengths, backend="auto"):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    step = RandomStep(draw)
+    options = {"algorithm": draw.choice(algorithms), "recompute": draw.choice(RECOMPUTE_MODES)}
+    options["lanes"] = draw.choice([None, 4, 8, 16])
+    print(step.source(), step.sizes, step.inputs | step.states | step.per_row, options, sep="\n")
+    print({name: list(tensor.shape) for name, tensor in step.weights.items()})
+
+    for steps, rows in (
+        (draw.randint(1, 6), draw.choice([*step.sizes.values()])),
+        (draw.choice(lengths), 7),
+    ):
+        call = {"reverse": draw.random() < 0.5, "threads": draw.randint(1, 4)}
+        xs = step.tensors(step.inputs, steps, rows)
+        if draw.random() < 0.5:
+            call["lengths"] = random_lengths(steps, rows).tolist()
+            xs = tuple(padded_with(torch.nan, x, call["lengths"]) for x in xs)
+        print(f"T={steps}, B={rows}, {call}")
+        if draw.random() < 0.4:
+            call["reset"] = torch.rand(steps, rows) < 0.2
+            call["reset_to"] = step.tensors(step.states, rows) if draw.random() < 0.5 else None
+            print("with resets to", "reset_to" if call["reset_to"] else "zeros")
+        init = step.tensors(step.states, rows)
+        per_row = dict(zip(step.per_row, step.tensors(step.per_row, rows)))
+        check_scan(
+            step.function(), xs, init, step.weights, per_row=per_row, backend=backend, **options, **call
+        )
