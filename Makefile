@@ -2,6 +2,7 @@
 #
 #   make demo [TEXT=book.txt]            train a character language model
 #   make test [ARGS="-k lstm"]           run the tests
+#   make test-gpu, make bench-gpu        the same on an NVIDIA GPU; see docs/gpu.md
 #   make lint                            check style, types and the order of imports between packages
 #   make bench [ARGS="--suite cells"]    time cellfuse beside its peers
 
@@ -12,13 +13,20 @@ INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0
 # ONNX Runtime, which the tests and benchmarks compare with, would otherwise report its use.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/char_lm.py $(if $(TEXT),"$$TEXT") $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# These two take the torch that $(PYTHON) already has, as GPU machines come with a build that suits them.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --gpu tests/gpu $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -70,7 +70,7 @@ def variety(gpu):
         def forward(self, x, h):
             z = self.linear((x + h).view(-1, 2, 3)).softmax(1).cumsum(2).flatten(1)
             z = z.erf() * z.sin().abs().pow(x.exp()) + z.amax(1, keepdim=True).round() + z.log1p().atan2(h)
-            return torch.nn.functional.dropout(z.clamp(max=1e39), 0.3) + torch.randn_like(h)
+            return torch.nn.functional.dropout(z.clamp(max=float("inf")), 0.3) + torch.randn_like(h)
 
     cases = [
         (cellfuse.Recurrent(Everything, 6, 6, strict=True), torch.float32),

@@ -71,7 +71,10 @@ def test_a_forced_algorithm_that_cannot_run_says_why():
 
 
 def test_explain_plans_for_a_gpu_that_is_not_there():
-    script = "import torch, cellfuse; print(cellfuse.explain(cellfuse.RNN(4, 512).half(), torch.ones(2, 3, 4).half(), gpu='H100'))"
+    script = (
+        "import torch, cellfuse\n"
+        "print(cellfuse.explain(cellfuse.RNN(4, 512).half(), torch.ones(2, 3, 4).half(), gpu='H100'))"
+    )
     report = subprocess.check_output(
         ["env", "-u", "TRITON_INTERPRET", sys.executable, "-c", script], text=True
     )
@@ -130,7 +133,11 @@ def test_timing_includes_backward(device):
 
 
 def test_triton_is_not_imported_for_the_cpu():
-    script = "import sys, torch, cellfuse; cellfuse.GRU(2, 3, strict=True)(torch.ones(4, 2)); print('triton' in sys.modules)"
+    script = (
+        "import sys, torch, cellfuse\n"
+        "cellfuse.GRU(2, 3, strict=True)(torch.ones(4, 2))\n"
+        "print('triton' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
