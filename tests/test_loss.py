@@ -16,7 +16,7 @@ import cellfuse
 from cellfuse import softmax_cross_entropy
 from cellfuse.backends.llvm import target
 from cellfuse.backends.llvm.loss import PART
-from cellfuse.nn import loss as implementation
+from cellfuse.runtime import loss as implementation
 
 TOLERANCES = {torch.float32: 2e-6, torch.float64: 1e-13, torch.bfloat16: 2**-8, torch.float16: 2**-10}
 
@@ -25,8 +25,8 @@ TOLERANCES = {torch.float32: 2e-6, torch.float64: 1e-13, torch.bfloat16: 2**-8, 
 def fused(monkeypatch):
     """Only generated code may run, and on every thread however small the problem. New memory holds NaN."""
     result = implementation.workspace.result
-    monkeypatch.delattr(implementation, "_in_torch_ops")
-    monkeypatch.delattr(implementation._Rows, "gradient_in_torch_ops")
+    monkeypatch.delattr(implementation, "in_torch_ops")
+    monkeypatch.delattr(implementation, "gradient_in_torch_ops")
     monkeypatch.setattr(implementation, "_WORK_PER_THREAD", 1)
     monkeypatch.setattr(implementation.workspace, "result", lambda *a, **k: result(*a, **k).fill_(math.nan))
 
