@@ -11,7 +11,7 @@ import torch
 
 import cellfuse
 from cellfuse import cli
-from cellfuse.cli import bench, memory
+from cellfuse.cli import bench, devices, memory
 
 SMALL = "bench --input-size 3 --hidden-size 5 --batch-size 7 --seq-length 6 --seconds 0.01 --no-memory"
 
@@ -35,6 +35,7 @@ def entries_per_second(output):
         ("--cell GRU --num-layers 2 --dtype float64", "GRU(3, 5, num_layers=2), T=6, B=7, float64"),
         ("--cell rnn --forward-only --lengths random", "T=1..6, B=7, float32, forward only"),
         ("--algorithm standard --threads 1", "algorithm=standard, threads=1"),
+        ("--device cpu --backend torch", "backend=torch, on cpu"),
         ("--recompute --num-layers 2", "recompute=True"),
         ("--recompute sqrt --lengths random", "recompute=sqrt"),
         ("--dtype bfloat16", "bfloat16, forward and backward"),
@@ -116,6 +117,45 @@ def test_peak_memory_counts_the_call_and_not_the_data(capsys):
     assert all(15 < float(peaks[library]) < 128 for library in ("cellfuse", "torch"))
 
 
+def test_backend_reaches_the_module(monkeypatch):
+    seen, lstm = [], cellfuse.LSTM
+    monkeypatch.setattr(cellfuse, "LSTM", lambda *a, **k: seen.append(k["backend"]) or lstm(*a, **k))
+    assert cli.main(f"{SMALL} --backend llvm".split()) == 0
+    assert seen == ["llvm"]
+
+
+@pytest.mark.parametrize(("device", "count", "found"), [("cuda", 0, "no GPU"), ("cuda:2", 2, "only 2")])
+def test_a_missing_device_is_named(device, count, found, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    assert cli.main(f"{SMALL} --device {device}".split()) == 1
+    message = capsys.readouterr().err
+    assert f"there is no device {device}" in message and found in message
+
+
+def test_a_gpu_is_waited_for_and_its_memory_read_from_torch(monkeypatch, capsys):
+    """The work stays on the CPU. On this clock, time passes only while waiting for queued calls."""
+    now, queued = [0.0], []
+
+    def synchronize(device):
+        now[0] += len(queued)
+        queued.clear()
+
+    monkeypatch.setattr(devices, "find", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Mock")
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: queued.clear())
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 2 << 20)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: (2 + 3 * len(queued)) << 20)
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: queued.append(1)):
+        assert cli.main(SMALL.removesuffix("--no-memory").split()) == 0
+    output = capsys.readouterr().out
+    assert "on cuda:0 (Mock)" in output
+    assert entries_per_second(output) == {"cellfuse": 42, "torch": 42}
+    assert re.findall(r"x\s+([\d.]+)\s*$", output, re.MULTILINE) == ["3.0", "3.0"]
+
+
 def test_says_why_memory_is_missing(monkeypatch, capsys):
     monkeypatch.setattr(memory, "is_measurable", lambda: False)
     assert cli.main(SMALL.removesuffix("--no-memory").split()) == 0
@@ -140,6 +180,9 @@ def test_says_why_memory_is_missing(monkeypatch, capsys):
         "--hidden 8",
         "--recompute always",
         "--vocab-size 0",
+        "--device gpu",
+        "--device cuda:-1",
+        "--backend cudnn",
     ],
 )
 def test_a_bad_option_is_named(flags, capsys):

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
 import torch
 
 import cellfuse
-from cellfuse.runtime.options import ALGORITHMS
+from cellfuse.runtime.options import ALGORITHMS, BACKENDS
 
 CELLS = ("lstm", "gru", "rnn")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
@@ -24,7 +25,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Check a cellfuse module against torch's, then print the entries per second of each: "
         "steps times rows, summed over the batches, divided by wall time. Warm-up is not counted. "
         "On Linux, also print how far each raises the resident memory of a new process that already holds "
-        "the weights and the data.",
+        "the weights and the data; on a GPU, how far each raises what torch has allocated there.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
         allow_abbrev=False,
     )
@@ -41,6 +42,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--dtype", choices=DTYPES, default="float32", help="type of weights and data")
     add("--algorithm", choices=ALGORITHMS, default="auto", help="how cellfuse divides the work")
+    add(
+        "--backend",
+        choices=BACKENDS,
+        default="auto",
+        help="what runs cellfuse's module; on a GPU, auto leaves it to cuDNN and triton selects our kernels",
+    )
     add(
         "--recompute",
         type=str.lower,
@@ -60,6 +67,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="random gives each batch from 1 to --seq-length steps",
     )
     add = bench.add_argument_group("measurement").add_argument
+    add("--device", type=_device, default="cpu", help="cpu, cuda or cuda:N")
     add("--forward-only", action="store_true", help="time inference, not forward and backward")
     add("--threads", type=_count, default=torch.get_num_threads(), metavar="N", help="for both libraries")
     add("--seconds", type=_duration, default=2.0, metavar="S", help="least time to run each library")
@@ -71,6 +79,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {2**31 - 1}, not {text!r}")
     return int(text)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, not {text!r}")
+    return text
 
 
 def _duration(text: str) -> float:

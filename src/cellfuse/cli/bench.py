@@ -4,6 +4,7 @@ import copy
 import time
 from argparse import Namespace
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from rich import box
@@ -11,12 +12,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from torch import Tensor
 
-from cellfuse.cli import memory
+from cellfuse.cli import devices, memory
 from cellfuse.cli.arguments import RECOMPUTE
 from cellfuse.cli.workload import LIBRARIES, Batch, Model, make_batches
 
 # Of the error's norm, relative to the result's.
 TOLERANCES = {"float32": 1e-3, "float64": 1e-9, "bfloat16": 5e-2, "float16": 1e-2}
+TF32_TOLERANCE = 1e-2  # by default, cuDNN rounds the factors of float32 products to 11 bits
 TURNS = 4
 
 
@@ -36,21 +38,27 @@ class Measurement:
 
 
 def run(options: Namespace) -> None:
+    device = devices.find(options.device)
     console = Console(highlight=False)
-    console.print(_describe(options), soft_wrap=True)
+    console.print(_describe(options, device), soft_wrap=True)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     models = {library: Model(library, options) for library in LIBRARIES}
     models["cellfuse"].load_state_dict(models["torch"].state_dict())
     batches = make_batches(options)
+    may_use_tf32 = device.type == "cuda" and options.dtype == "float32"
+    tolerance = TF32_TOLERANCE if may_use_tf32 else TOLERANCES[options.dtype]
     with console.status("Compiling, and checking against torch"):
-        _check(models["cellfuse"], models["torch"], batches, TOLERANCES[options.dtype])
+        _check(models["cellfuse"], models["torch"], batches, tolerance)
     # No spinner while timing: its thread would compete with the work.
     console.print("Results match torch's.")
-    measurements = _take_turns(models, batches, options.seconds)
-    del models, batches  # The new processes need the room.
+    measurements = _take_turns(models, batches, options.seconds, device)
     peaks = {}
-    if memory.is_measurable() and not options.no_memory:
+    if device.type == "cuda" and not options.no_memory:
+        longest = max(batches, key=lambda batch: batch.entries)
+        peaks = {name: devices.peak_growth(device, partial(models[name].run, longest)) for name in models}
+    elif memory.is_measurable() and not options.no_memory:
+        del models, batches  # The new processes need the room.
         with console.status("Measuring peak memory"):
             peaks = {library: memory.peak_in_new_process(library, options) for library in LIBRARIES}
     console.print(_table(measurements, peaks))
@@ -74,30 +82,35 @@ def _compare(ours: dict[str, Tensor], theirs: dict[str, Tensor], tolerance: floa
             raise Mismatch(f"{name} differs from torch's: its norm is {size:.3g}, the error's {error:.3g}")
 
 
-def _take_turns(models: dict[str, Model], batches: list[Batch], seconds: float) -> dict[str, Measurement]:
+def _take_turns(
+    models: dict[str, Model], batches: list[Batch], seconds: float, device: torch.device
+) -> dict[str, Measurement]:
     """Alternate between the models, so that a busy spell on the machine slows them alike."""
     measurements = {name: Measurement() for name in models}
     for turn in range(1, TURNS + 1):
         for name, model in models.items():
             total = measurements[name]
             while total.seconds < seconds * turn / TURNS:
+                devices.wait_for(device)
                 start = time.perf_counter()
                 for batch in batches:
                     model.run(batch)
+                devices.wait_for(device)
                 total.seconds += time.perf_counter() - start
                 total.entries += sum(batch.entries for batch in batches)
                 total.batches += len(batches)
     return measurements
 
 
-def _describe(options: Namespace) -> str:
+def _describe(options: Namespace, device: torch.device) -> str:
     sizes = f"{options.input_size}, {options.hidden_size}, num_layers={options.num_layers}"
     top = f" with a loss over {options.vocab_size:,} classes" if options.vocab_size else ""
     steps = f"T={'1..' if options.lengths == 'random' else ''}{options.seq_length}"
     work = "forward only" if options.forward_only else "forward and backward"
     return (
         f"{options.cell.upper()}({sizes}){top}, {steps}, B={options.batch_size}, {options.dtype}, {work}, "
-        f"recompute={RECOMPUTE[options.recompute]}, algorithm={options.algorithm}, threads={options.threads}"
+        f"recompute={RECOMPUTE[options.recompute]}, algorithm={options.algorithm}, "
+        f"threads={options.threads}, backend={options.backend}, on {devices.describe(device)}"
     )
 
 

@@ -42,14 +42,15 @@ def make_batches(options: Namespace) -> list[Batch]:
     if options.lengths == "random":
         lengths = random.Random(0).choices(range(1, options.seq_length + 1), k=RANDOM_BATCHES)
     shape, dtype = (max(lengths), options.batch_size), getattr(torch, options.dtype)
-    x = torch.randn(*shape, options.input_size, dtype=dtype)
-    labels = torch.randint(options.vocab_size, shape) if options.vocab_size else None
+    like = {"dtype": dtype, "device": options.device}
+    x = torch.randn(*shape, options.input_size, **like)
+    labels = torch.randint(options.vocab_size, shape, device=options.device) if options.vocab_size else None
     if options.forward_only:
         gradient = None
     elif options.vocab_size:
-        gradient = torch.tensor(LOSS_SCALE, dtype=dtype)
+        gradient = torch.tensor(LOSS_SCALE, **like)
     else:
-        gradient = torch.randn(*shape, options.hidden_size, dtype=dtype)
+        gradient = torch.randn(*shape, options.hidden_size, **like)
     return [Batch(x, labels, gradient).first(steps) for steps in lengths]
 
 
@@ -62,12 +63,15 @@ class Model(nn.Module):
         sizes = (options.input_size, options.hidden_size, options.num_layers)
         if library == "cellfuse":
             settings = {"algorithm": options.algorithm, "recompute": RECOMPUTE[options.recompute]}
-            self.rnn = getattr(cellfuse, name)(*sizes, dtype=dtype, strict=True, **settings)
+            self.rnn = getattr(cellfuse, name)(
+                *sizes, dtype=dtype, strict=True, backend=options.backend, **settings
+            )
         else:
             self.rnn = getattr(nn, name)(*sizes, dtype=dtype)
         self.loss = cellfuse.softmax_cross_entropy if library == "cellfuse" else F.cross_entropy
         if options.vocab_size:
             self.projection = nn.Linear(options.hidden_size, options.vocab_size, dtype=dtype)
+        self.to(options.device)
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         """The work that is measured. Returns its results by name."""
