@@ -1,5 +1,6 @@
 """The benchmarks compare like with like, refuse wrong results and do their sums right."""
 
+import os
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cellfuse
 from benchmarks import __main__ as runner
-from benchmarks import contest, first_call, lengths, memory, precision, report
+from benchmarks import contest, first_call, gpu, lengths, memory, precision, report
 from benchmarks.cells import CellProblem
 from benchmarks.contest import Contender, Mismatch
 from benchmarks.loss import Logits, LossProblem
@@ -265,6 +266,36 @@ def test_memory_reports_the_time_that_recomputing_adds(monkeypatch, capsys):
         ["300", "+50%"],
         ["-", "-"],
     ]
+
+
+interpreted = pytest.mark.skipif(
+    not (find_spec("triton") and os.environ.get("TRITON_INTERPRET")), reason="needs Triton's interpreter"
+)
+
+
+@interpreted
+def test_the_gpu_benchmark_in_the_interpreter(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "take_turns", lambda contenders, seconds: dict(zip(contenders, (1, 2, 3))))
+    assert gpu.main(["flash-float16", "attention", "--interpret", "--markdown"]) == 0
+    lines = [line.replace("|", " ").split() for line in capsys.readouterr().out.splitlines() if "T=" in line]
+    stock, cell = ["1000.00", "2000.00", "3000.00", "2.00x"], ["1000.00", "-", "2000.00", "2.00x"]
+    assert [line[-4:] for line in lines] == [stock, cell] * 2
+
+
+@interpreted
+def test_the_gpu_benchmark_times_no_wrong_result(monkeypatch, capsys):
+    forward = cellfuse.LSTM.forward
+    monkeypatch.setattr(cellfuse.LSTM, "forward", lambda self, x: (2 * forward(self, x)[0], None))
+    monkeypatch.delattr(gpu, "take_turns")
+    assert gpu.main(["flash-float16", "--interpret", "--mode", "inference"]) == 1
+    assert "flash-float16: cellfuse: y has norm" in capsys.readouterr().out
+
+
+def test_the_gpu_benchmark_says_that_it_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        gpu.main([])
+    assert "needs an NVIDIA GPU" in capsys.readouterr().err
 
 
 def test_first_call_uses_a_cache_of_its_own(monkeypatch, tmp_path):
