@@ -10,7 +10,7 @@ from oracle import assert_close, check_module, randn, run_torch, stock
 
 from cellfuse.backends.triton import kernels, toolchain
 from cellfuse.plan import gpu
-from cellfuse.runtime.gpu import bridge, planner
+from cellfuse.runtime.gpu import planner, trial
 
 T, I, H = 4, 3, 37  # three members
 
@@ -22,7 +22,7 @@ def one_launch(monkeypatch, device):
         pytest.skip("on a GPU every persistent test runs the barrier")
     torch.set_num_threads(1)
     monkeypatch.setattr(planner, "in_one_launch", lambda *_: True)
-    monkeypatch.setattr(bridge, "_is_proven", lambda *_: True)
+    monkeypatch.setattr(trial, "fault", lambda *_: None)
     planner.kernels_of.cache_clear()
     yield
     planner.kernels_of.cache_clear()

@@ -29,7 +29,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellfuse
 from cellfuse import cells
-from cellfuse.runtime.gpu import bridge, driver
+from cellfuse.runtime.gpu import driver, trial
 
 T, B, I, H = 4, 3, 5, 18  # two members share this H
 module = partial(stock, backend="triton")
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # the interpret
 def without_the_trial(monkeypatch, device):
     """In the interpreter, the check at first use would double the time of what these tests check anyway."""
     if device.type == "cpu":
-        monkeypatch.setattr(bridge, "_is_proven", lambda *_: True)
+        monkeypatch.setattr(trial, "fault", lambda *_: None)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -5,12 +5,23 @@ import sys
 
 import pytest
 import torch
-from oracle import assert_close, assert_matches, check_module, loop, randn, run_torch, stock, weight
+from oracle import (
+    assert_close,
+    assert_matches,
+    check_module,
+    check_scan,
+    loop,
+    randn,
+    run_torch,
+    stock,
+    weight,
+)
+from torch.utils.checkpoint import checkpoint
 
 import cellfuse
 from cellfuse.backends.triton import toolchain
 from cellfuse.nn import cudnn
-from cellfuse.runtime.gpu import bridge
+from cellfuse.runtime.gpu import trial
 from cellfuse.runtime.options import Options
 
 T, B, I, H = 3, 2, 3, 5
@@ -18,7 +29,7 @@ T, B, I, H = 3, 2, 3, 5
 
 @pytest.fixture
 def no_verdicts(monkeypatch, tmp_path):
-    monkeypatch.setattr(bridge, "_verdicts", {})
+    monkeypatch.setattr(trial, "_faults", {})
     monkeypatch.setenv("CELLFUSE_CACHE_DIR", str(tmp_path))
 
 
@@ -36,8 +47,8 @@ def test_a_kernel_is_tried_once_and_no_new_size_makes_another(no_verdicts, launc
     check_module(rnn, randn(T, B, I))
     first = launched.copy()
     launched.clear()
-    bridge._verdicts.clear()  # as in a new process, which finds the verdict on disk
-    check_module(rnn, randn(T + 2, 17, I))
+    trial._faults.clear()  # as in a new process, which finds the verdict on disk
+    check_module(rnn, randn(T + 2, 7, I))
     assert first == 2 * launched[: len(first) // 2] and set(launched) == set(first)
 
 
@@ -62,6 +73,50 @@ def test_a_kernel_that_differs_from_the_reference_is_not_used(no_verdicts, monke
     rnn.strict = False
     with pytest.warns(cellfuse.FallbackWarning):
         check_module(rnn, xs)
+
+
+def test_a_backward_with_fewer_gradients_has_a_trial_of_its_own(no_verdicts, monkeypatch):
+    rnn, x = stock("RNN", I, H, backend="triton"), randn(T, B, I)
+    last = rnn(x)[1]
+
+    def broken(*_):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(toolchain, "launch", broken)
+    with pytest.warns(cellfuse.FallbackWarning, match="no compiler"):
+        assert_matches(lambda: last, lambda: run_torch(rnn, x)[1], (x, rnn))
+
+
+def test_a_trial_is_hidden_from_checkpointing(no_verdicts):
+    rnn, x = stock("RNN", I, H, backend="triton"), randn(T, B, I)
+    assert_matches(lambda: checkpoint(rnn, x, use_reentrant=False), lambda: run_torch(rnn, x), (x, rnn))
+
+
+def test_steps_made_of_the_ops_that_torch_fuses_on_a_gpu(device):
+    """On a CPU those ops don't exist, so there they get kernels made of smaller ones."""
+
+    def lstm(from_x, from_h, c, *biases):
+        i, f, g, o = (from_x + from_h + sum(biases)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c, from_x.clone()
+
+    def gru(from_x, from_h, h, x_bias, h_bias):
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = (from_x + x_bias).chunk(3, 1), (from_h + h_bias).chunk(3, 1)
+        return torch.lerp(
+            (x_n + (x_r + h_r).sigmoid() * h_n).tanh(), h, (x_z + h_z).sigmoid()
+        ), from_x.clone()
+
+    def step(x, state):
+        h, c, _ = aten._thnn_fused_lstm_cell(x, state[0] @ w, state[1], bias, bias.flip(0))
+        h = aten._thnn_fused_gru_cell(x[:, H:], h @ w[:, H:], state[0], bias[H:], bias[:-H])[0]
+        return aten._fused_rms_norm(h, [H], bias[:H], 1e-3)[0], c
+
+    aten, w, bias = torch.ops.aten, weight(H, 4 * H), randn(4 * H)
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad():
+        if device.type == "cpu":
+            library.impl("_thnn_fused_lstm_cell", lstm, "CPU")
+            library.impl("_thnn_fused_gru_cell", gru, "CPU")
+        check_scan(step, randn(T, B, 4 * H), (randn(B, H), randn(B, H)), backend="triton")
 
 
 def test_a_forced_algorithm_that_cannot_run_says_why():

@@ -185,6 +185,9 @@ def call(op: Op, tensor_of: Any, numbers: list[float]) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, (tuple, list)) else (result,)
 
 
+_in_graphs: list[Tensor] = []  # a CUDA graph reads them at every replay, so they may never be freed
+
+
 @functools.lru_cache(256)
 def _numbers(text: str, numbers: tuple[float, ...], device: torch.device) -> Tensor:
     """Kept, so that a steady call copies nothing to a GPU. The text tells 0.0 from -0.0."""
@@ -213,7 +216,10 @@ def fetch(
 
     def fed(slot: Slot | None, batch: Batch | None) -> Tensor:
         if slot is None:
-            return _numbers(repr(numbers), tuple(numbers), device)
+            tensor = _numbers(repr(numbers), tuple(numbers), device)
+            if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+                _in_graphs.append(tensor)
+            return tensor
         tensor = tensor_of(slot)
         if tensor.is_cpu and not tensor.dim():  # torch takes such a tensor as a number, on any device
             tensor = tensor.to(device)

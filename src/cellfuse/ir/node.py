@@ -60,6 +60,8 @@ class Role(enum.Enum):
     OUTPUT_GRAD = "dy"
     STATE_GRAD = "dstate"
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and every call looks roles up
+
 
 class Port(NamedTuple):
     role: Role

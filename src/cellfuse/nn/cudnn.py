@@ -30,7 +30,8 @@ def is_beaten(
     wanted = [leaf for leaf in leaves if leaf.requires_grad and torch.is_grad_enabled()]
     key = key, device, bool(wanted)
     if key not in _we_won:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), own_hooks:
             try:
                 _we_won[key] = _seconds(ours, wanted, device) < _seconds(theirs, wanted, device)
             except Refusal:

@@ -11,7 +11,7 @@ from cellfuse import tree
 from cellfuse.backends.llvm.target import Target
 from cellfuse.cells._protocol import initial_state
 from cellfuse.errors import Refusal
-from cellfuse.nn import layers
+from cellfuse.nn import cudnn, layers
 from cellfuse.nn.recurrent import Recurrent, as_step
 from cellfuse.nn.rnn import network_of
 from cellfuse.runtime.call import parse
@@ -21,6 +21,12 @@ from cellfuse.runtime.timeline import Timeline
 
 Inputs = Mapping[str, Any]
 Leaves = tuple[list[Tensor], tree.Structure]
+
+
+def _frozen(module: Any) -> Any:
+    # Tensors that hooks have computed cannot be deep-copied while they have a history.
+    computed = [v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor)]
+    return copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).eval().requires_grad_(False)
 
 
 class StockSnapshot:
@@ -38,6 +44,10 @@ class StockSnapshot:
         )
         self._tensors = [weight for own in weights for weight in own.values()]
         layers.check_alike(like, self._tensors)
+        is_covered = cudnn.has_first_claim(network.options, like) and not network.forms[0].skip_input
+        self._on_cudnn = _frozen(module) if is_covered else None
+        if self._on_cudnn is not None:
+            self._on_cudnn.flatten_parameters()
 
     def _nest(self, leaves: list[Tensor]) -> Any:
         return tuple(leaves) if len(leaves) > 1 else leaves[0]
@@ -62,6 +72,9 @@ class StockSnapshot:
     def run(self, x: Tensor, state: Any, step_inputs: Inputs, row_inputs: Inputs) -> tuple[Tensor, Any]:
         if step_inputs or row_inputs:
             raise TypeError("only a Recurrent takes step_inputs and row_inputs")
+        if (module := self._on_cudnn) is not None and len(x):
+            y, state = module(x.transpose(0, 1) if module.batch_first else x, state)
+            return y.transpose(0, 1) if module.batch_first else y, state
         network, arguments = self._network, (x, tree.flatten(state, "state")[0], Timeline(*x.shape[:2]), None)
         results = None
         if target := layers.find_target(network, x, self._tensors, is_stock=True):
@@ -75,10 +88,7 @@ class StockSnapshot:
 
 class CustomSnapshot:
     def __init__(self, module: Recurrent) -> None:
-        # Tensors that hooks have computed cannot be deep-copied while they have a history.
-        computed = [v for part in module.modules() for v in vars(part).values() if isinstance(v, Tensor)]
-        self._module = copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).eval()
-        self._module.requires_grad_(False)
+        self._module = _frozen(module)
         like = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
         self.dtype, self.device, self.algorithm = like.dtype, like.device, module.algorithm
 

@@ -101,10 +101,10 @@ class Stream:
                 raise ValueError("state must hold tensors of shape [layers, B, ...]")
             likes, own = self._model.state_like(tree.unflatten(structure, given), self._row_inputs)
             leaves = tree.match(own, tree.unflatten(structure, given))
-            expected = [(list(like.shape), like.dtype, like.device) for like in likes]
-            if leaves is None or [(list(leaf.shape), leaf.dtype, leaf.device) for leaf in leaves] != expected:
-                raise ValueError(f"state must be {own}, with shapes, dtypes and devices {expected}")
-            self._adopt(leaves, own)
+            expected = [(list(like.shape), like.device) for like in likes]
+            if leaves is None or [(list(leaf.shape), leaf.device) for leaf in leaves] != expected:
+                raise ValueError(f"state must be {own}, with shapes and devices {expected}")
+            self._adopt([leaf.to(like.dtype) for leaf, like in zip(leaves, likes)], own)
             self._is_batched, self._is_fresh, self._restarted = is_batched, False, None
 
     def reset(self, rows: Tensor | Sequence[int] | int | None = None) -> None:

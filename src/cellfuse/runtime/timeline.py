@@ -1,5 +1,8 @@
 """Which rows have which steps, in the form that kernels read."""
 
+import copy
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,12 +12,23 @@ from torch.nn.utils.rnn import PackedSequence
 class Timeline:
     """Kernels take the rows from longest to shortest, so those that have a step are always the first."""
 
-    __slots__ = ("is_packed", "leading", "order", "rows", "sorted_lengths", "starts", "steps", "tokens")
+    __slots__ = (
+        "_copies",
+        "is_packed",
+        "leading",
+        "order",
+        "rows",
+        "sorted_lengths",
+        "starts",
+        "steps",
+        "tokens",
+    )
 
     def __init__(self, steps: int, rows: int) -> None:
         self.steps, self.rows, self.tokens = steps, rows, steps * rows
         self.leading: tuple[int, ...] = (steps, rows)  # the first axes of a tensor of tokens
         self.is_packed = False
+        self._copies: dict[tuple[str, torch.device], Tensor] = {}
         self.starts: np.ndarray | None = None  # [T + 1]: the tokens before each step
         self.order: np.ndarray | None = None
         self.sorted_lengths: np.ndarray | None = None
@@ -85,20 +99,43 @@ class Timeline:
     def _ranks(self) -> np.ndarray:
         return np.arange(self.rows) if self.order is None else np.argsort(self.order)
 
+    def _on(self, device: torch.device, name: str, make: Callable[[], np.ndarray]) -> Tensor:
+        """A table, copied to each device once for all layers and directions."""
+        if (name, device) not in self._copies:
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a call with lengths or packed input cannot be captured in a CUDA graph")
+            self._copies[name, device] = torch.from_numpy(make()).to(device, non_blocking=True)
+        return self._copies[name, device]
+
+    def lengths_on(self, device: torch.device) -> Tensor:
+        if (lengths := self.lengths()) is None:
+            return torch.full((self.rows,), self.steps, device=device)
+        return self._on(device, "lengths", lengths.numpy)
+
+    def unpacked(self) -> "Timeline":
+        """The same rows and steps, for padded tensors."""
+        padded = copy.copy(self)
+        padded.is_packed, padded.leading = False, (self.steps, self.rows)
+        return padded
+
     def pad(self, tokens: Tensor) -> Tensor:
         """[T, B, ...] in the caller's order of rows. What stands in the padding is arbitrary."""
-        if not self.is_packed:
+        if not self.is_packed or (starts := self.starts) is None:
             return tokens
-        assert self.starts is not None
-        index = np.minimum(self.starts[:-1, None] + self._ranks(), self.tokens - 1)
-        return tokens[torch.from_numpy(index).to(tokens.device)]
+        return tokens[
+            self._on(
+                tokens.device, "pad", lambda: np.minimum(starts[:-1, None] + self._ranks(), self.tokens - 1)
+            )
+        ]
 
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`."""
-        if not self.is_packed:
+        if not self.is_packed or (starts := self.starts) is None:
             return padded
-        assert self.starts is not None
-        times = np.repeat(np.arange(self.steps), np.diff(self.starts))
-        ranks = np.arange(self.tokens) - self.starts[times]
-        rows = ranks if self.order is None else self.order[ranks]
-        return padded[torch.from_numpy(times).to(padded.device), torch.from_numpy(rows).to(padded.device)]
+
+        def places() -> np.ndarray:
+            times = np.repeat(np.arange(self.steps), np.diff(starts))
+            ranks = np.arange(self.tokens) - starts[times]
+            return np.stack([times, ranks if self.order is None else self.order[ranks]])
+
+        return padded[tuple(self._on(padded.device, "unpad", places))]

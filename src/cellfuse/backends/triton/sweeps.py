@@ -35,6 +35,8 @@ _FORMULAS = {
     "sigmoid": "1.0 / (1.0 + maths.exp(-{0}))",
     "round": "maths.rint({0})",
 }
+# In float32, Triton's own forms of these are approximate, which `floor(a / b)` would show.
+_ROUNDED = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 Tiles = dict[Node, str]  # values that are at hand in registers, for this member's units
 
 
@@ -92,7 +94,8 @@ class SweepEmitter:
                 values[node] = self._uniform(node, unit)
             else:
                 operands = [value_of(arg) for arg in node.args]
-                formula = _FORMULAS.get(node.op) or f"maths.{node.op}({', '.join(operands)})"
+                formulas = _FORMULAS | _ROUNDED if memory.real == "tl.float32" else _FORMULAS
+                formula = formulas.get(node.op) or f"maths.{node.op}({', '.join(operands)})"
                 values[node] = out.let(formula.format(*operands, real=memory.real))
         for write in self.sweep.writes:
             value, into = value_of(write.value), write.into
@@ -123,6 +126,8 @@ class SweepEmitter:
                 return
             value = prefixes
         elif write.combine == "add" and not isinstance(into, Total):
+            if sum(other.into == into for other in self.sweep.writes) > 1:
+                out.line("tl.debug_barrier()")  # another thread may be adding to these through another window
             mask = out.let(f"{mask} & {self.rows.live}", "mask")
             value = f"{memory.load(into, address, mask)} + {value}"
         elif write.axis >= 0:

@@ -70,7 +70,7 @@ def _load(source: Source) -> Any:
 
 def _options(source: Source) -> dict[str, Any]:
     # Without fusion a formula gives the same bits in every kernel, which backward's replay relies on.
-    fixed = {"num_stages": 1, "enable_fp_fusion": False}
+    fixed = {"num_stages": 1, "enable_fp_fusion": False, "enable_reflect_ftz": False}
     fixed["maxnreg"] = min(255, 65536 // (32 * source.warps))  # or ptxas spills to fit more programs
     return fixed | {"num_warps": source.warps, "launch_cooperative_grid": source.is_cooperative}
 

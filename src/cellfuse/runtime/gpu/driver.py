@@ -20,6 +20,7 @@ from cellfuse.runtime.gpu import planner
 from cellfuse.runtime.gpu.faults import faults_of
 from cellfuse.runtime.gpu.products import Products
 from cellfuse.runtime.pipeline import Given, Mode
+from cellfuse.runtime.timeline import Timeline
 
 BLOCK_BYTES = 256 << 20  # of the values that pass between the stages of one block
 _RECOMPUTE_BLOCKS = 16  # at least, or one block's values would outweigh what `recompute` saves
@@ -35,12 +36,35 @@ class Job(NamedTuple):
     is_ragged: bool
     reverse: bool
     seed: Tensor | None
+    is_trial: bool = False
+
+    @staticmethod
+    def of(
+        mode: Mode,
+        layout: Layout,
+        timeline: Timeline,
+        recompute: bool | str,
+        reverse: bool,
+        seed: Tensor | None,
+        device: torch.device,
+    ) -> "Job":
+        size = _block_steps(mode, timeline.steps, timeline.rows, recompute)
+        return Job(
+            mode,
+            layout,
+            timeline.steps,
+            size,
+            timeline.lengths_on(device),
+            timeline.has_padding,
+            reverse,
+            seed,
+        )
 
     def blocks(self) -> range:
         return range(0, self.steps, self.block_steps)
 
 
-def block_steps(mode: Mode, steps: int, rows: int, recompute: bool | str) -> int:
+def _block_steps(mode: Mode, steps: int, rows: int, recompute: bool | str) -> int:
     records = [planner.design_of(mode, given).buffers.records for given in mode.passes]
     token_bytes = max(r[Space.BLOCK] + r[Space.TOTAL] for r in records) * mode.loop.dtype.itemsize
     most = math.isqrt(steps - 1) + 1 if recompute == "sqrt" else steps

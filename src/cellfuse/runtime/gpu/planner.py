@@ -71,7 +71,11 @@ def choose(mode: Mode, algorithm: str) -> Choice:
             reasons.append(layout)
             continue
         label = f"{layout.algorithm}, {layout.members} program(s) of {layout.warps} warps for each 16 rows"
-        shared, spilled = (0, 0) if gpu.is_interpreted else _needs(mode, layout, gpu)
+        try:
+            shared, spilled = (0, 0) if gpu.is_interpreted else _needs(mode, layout, gpu)
+        except Exception as error:  # Triton and its tools raise all kinds
+            reasons.append(f"{label}: does not compile: {error!r:.300}")
+            continue
         if shared > gpu.shared_bytes:
             reasons.append(
                 f"{label}: needs {shared:,} bytes of shared memory, and {gpu.shared_bytes:,} exist"
