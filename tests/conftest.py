@@ -31,3 +31,10 @@ def isolate_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def fuse_every_step(monkeypatch):
+    """At the sizes of tests the Cell classes would all run torch's code, which needs no testing here."""
+    monkeypatch.setattr("cellfuse.nn.cell.MIN_ROWS", 1)
+    monkeypatch.setattr("cellfuse.nn.cell.MIN_WORK", 1)

@@ -165,3 +165,13 @@ def test_skip_input_on_cells(kind, per_gate):
 def test_skip_input_refuses_other_sizes(kind):
     with pytest.raises(ValueError, match="skip_input"):
         stock(kind, 10, 5, skip_input=True)
+
+
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell", "RNNCell"])
+@pytest.mark.parametrize(("rows", "is_fused"), [(2, False), (1024, True)])
+def test_only_a_large_step_runs_as_a_kernel(monkeypatch, kind, rows, is_fused):
+    monkeypatch.undo()  # the thresholds that users get
+    cell = stock(kind, 128, 96)
+    with cellfuse.track_memory() as usage:
+        check_module(cell, randn(rows, 128))
+    assert bool(usage.buffers) == is_fused

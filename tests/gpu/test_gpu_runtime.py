@@ -159,8 +159,6 @@ def test_memory_is_tracked_and_weight_gradients_are_not_copied(device):
 def test_one_step_with_skip_input(kind, monkeypatch, launched):
     """The Cell classes have no `backend`, so here they are given one."""
     monkeypatch.setattr(cellfuse.nn.cell, "Options", lambda: Options(backend="triton", strict=True))
-    monkeypatch.setattr(cellfuse.nn.cell, "MIN_ROWS", 1)
-    monkeypatch.setattr(cellfuse.nn.cell, "MIN_WORK", 1)
     check_module(stock(kind, H, H, skip_input=True), randn(B, H))
     assert launched
 

@@ -99,12 +99,15 @@ def _is_proven(device: torch.device, dtype: torch.dtype) -> bool:
     if (device, dtype) not in _verdicts:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False  # the trial would have to wait for its result
-        _verdicts[device, dtype] = _agrees(device, dtype)
-        if not _verdicts[device, dtype]:
-            message = (
-                f"cellfuse runs softmax_cross_entropy as torch ops: on {device} its kernels for {dtype} "
-                "differ from the definition. Please report this."
-            )
+        try:
+            fault = None if _agrees(device, dtype) else "differ from the definition"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton and its tools raise all kinds
+            fault = f"cannot be run: {error!r:.300}"
+        _verdicts[device, dtype] = fault is None
+        if fault:
+            message = f"cellfuse runs softmax_cross_entropy as torch ops: on {device} its kernels {fault}"
             warnings.warn(message, FallbackWarning, stacklevel=4)
     return _verdicts[device, dtype]
 
