@@ -1,12 +1,17 @@
 """`LSTMCell`, `GRUCell` and `RNNCell`. Pickles name these classes by this module, so they stay here."""
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
+from cellfuse.capture import dynamo
+from cellfuse.capture.exporting import is_exporting, refuse_script
 from cellfuse.errors import Refusal
-from cellfuse.nn import layers
+from cellfuse.nn import layers, operators
+from cellfuse.nn.flat import Stack
 from cellfuse.nn.steps import STEPS, Form, check_skip_input
 from cellfuse.runtime.options import Options
 
@@ -42,11 +47,12 @@ class _FusedCell(nn.RNNCellBase):
         return input.is_cpu and rows * self.hidden_size * (self.input_size + self.hidden_size) >= MIN_WORK
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
+        if is_compiling():
+            return self._trace(input, hx)
         pays = input.numel() >= MIN_ROWS * self.input_size > 0 and self._pays(input)
         if not (pays or self.skip_input):
             return super().forward(input, hx)
-        has_bias = self.bias_hh is not None
-        form = Form(self._mode(), self.input_size, self.hidden_size, 0, has_bias, self.skip_input)
+        form = self._form()
         x, state = self._check(form, input, hx)
         weights = layers.read_weights(self, form, "")
         others = [*state, *weights.values()]
@@ -56,9 +62,28 @@ class _FusedCell(nn.RNNCellBase):
         if (pays or x.is_cuda) and (target := layers.find_target(network, x, others, is_stock=True)):
             with contextlib.suppress(Refusal):  # torch's ops take one step well enough
                 new = layers.run_step(network, target, x, state)
-        new = new or list(STEPS[form.mode](x, tuple(state), weights))
-        new = new if input.dim() == 2 else [leaf.squeeze(0) for leaf in new]
-        return tuple(new) if form.mode == "LSTM" else new[0]
+        return _as_given(input, new or STEPS[form.mode](x, tuple(state), weights))
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        remedy = "Use torch.jit.trace." if self.skip_input else "Call cellfuse.revert(model) first."
+        refuse_script(type(self).__name__, remedy)
+
+    def _form(self) -> Form:
+        has_bias = self.bias_hh is not None
+        return Form(self._mode(), self.input_size, self.hidden_size, 0, has_bias, self.skip_input)
+
+    def _trace(self, input: Tensor, hx: Any) -> Any:
+        """For `torch.compile` and `torch.export`: our operator where it pays, else the equations."""
+        form = self._form()
+        x, state = self._check(form, input, hx)
+        found = {name: getattr(self, name, None) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")}
+        weights = {name: weight for name, weight in found.items() if weight is not None}
+        layers.check_alike(x, [*state, *weights.values()])
+        if is_exporting() or dynamo.is_transforming() or not (self._pays(x) and x.size(0) >= MIN_ROWS):
+            return _as_given(input, STEPS[form.mode](x, tuple(state), weights))
+        stack, state = Stack(form, 1, 1, Options()), [leaf[None] for leaf in state]
+        _, *finals = operators.run(stack, x[None], state, list(weights.values()))
+        return _as_given(input, [leaf[0] for leaf in finals])
 
     def _check(self, form: Form, input: Tensor, hx: Any) -> tuple[Tensor, list[Tensor]]:
         """The input and the state, batched. The messages are torch's, which programs match."""
@@ -78,7 +103,7 @@ class _FusedCell(nn.RNNCellBase):
         if len(state) != len(form.state_sizes):
             raise RuntimeError("lstm_cell expects two hidden states")
         for i, leaf in enumerate(state):
-            if len(leaf) != rows:
+            if leaf.size(0) != rows:
                 raise RuntimeError(f"Input batch size {rows} doesn't match hidden{i} batch size {len(leaf)}")
             if leaf.shape[1:] != (self.hidden_size,):
                 found = leaf.shape[1] if leaf.dim() == 2 else list(leaf.shape[1:])
@@ -86,6 +111,11 @@ class _FusedCell(nn.RNNCellBase):
                     f"hidden{i} has inconsistent hidden_size: got {found}, expected {self.hidden_size}"
                 )
         return input, state
+
+
+def _as_given(input: Tensor, state: Sequence[Tensor]) -> Any:
+    state = state if input.dim() == 2 else [leaf.squeeze(0) for leaf in state]
+    return tuple(state) if len(state) == 2 else state[0]
 
 
 class LSTMCell(_FusedCell, nn.LSTMCell):  # type: ignore[misc]

@@ -1,13 +1,14 @@
 """`Recurrent`: layers and directions around any cell."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from cellfuse import tree
+from cellfuse.capture.exporting import EXPORT_ONE_STEP, check_loop, check_surplus, is_exporting, refuse_script
 from cellfuse.cells._protocol import check_probability, check_size, initial_state, split_result
 from cellfuse.runtime.call import check_lengths, check_reset
 from cellfuse.runtime.options import Options
@@ -70,7 +71,7 @@ class Recurrent(nn.Module):
         self,
         x: Tensor | PackedSequence,
         state: Any = None,
-        *,
+        *surplus: None,
         lengths: Any = None,
         reset: Any = None,
         step_inputs: Mapping[str, Any] | None = None,
@@ -88,6 +89,22 @@ class Recurrent(nn.Module):
 
         With `batch_first`, B comes before T. Rows are in the caller's order, also when x is packed.
         """
+        if surplus:
+            check_surplus(surplus)
+        if is_exporting():
+            check_loop("Recurrent", self.backend, lengths is not None or isinstance(x, PackedSequence))
+        elif torch.compiler.is_dynamo_compiling():
+            from cellfuse.capture.untraced import call_untraced
+
+            return call_untraced(self._forward, x, state, lengths, reset, step_inputs, row_inputs)
+        return self._forward(x, state, lengths, reset, step_inputs, row_inputs)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_script("Recurrent", EXPORT_ONE_STEP)
+
+    def _forward(
+        self, x: Any, state: Any, lengths: Any, reset: Any, step_inputs: Any, row_inputs: Any
+    ) -> tuple[Any, Any]:
         packed = x if isinstance(x, PackedSequence) else None
         if isinstance(x, PackedSequence):
             if lengths is not None:

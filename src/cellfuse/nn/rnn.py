@@ -1,16 +1,19 @@
 """`LSTM`, `GRU` and `RNN`. Pickles name these classes by this module, so they stay here."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from cellfuse.capture import dynamo
+from cellfuse.capture.exporting import check_surplus, is_exporting, refuse_export, refuse_script
 from cellfuse.capture.private import is_transforming
 from cellfuse.capture.record import is_recording
 from cellfuse.errors import Refusal
-from cellfuse.nn import cudnn, layers
+from cellfuse.nn import cudnn, export, layers, traced
+from cellfuse.nn.flat import Stack
 from cellfuse.nn.steps import Form, check_skip_input
 from cellfuse.runtime.call import check_lengths, check_reset
 from cellfuse.runtime.dispatch import target_for
@@ -65,19 +68,49 @@ class _Fused(nn.RNNBase):
         return ", ".join([super().extra_repr(), *changed])
 
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, reset: Any = None
+        self, input: Any, hx: Any = None, *surplus: None, lengths: Any = None, reset: Any = None
     ) -> tuple[Any, Any]:
         """As torch's. `lengths` and `reset` are those of `scan`; a reset sets the state to zeros."""
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._forward)(input, hx, lengths, reset)
-        return self._forward(input, hx, lengths, reset)
+        if surplus:
+            check_surplus(surplus)
+        if is_exporting():
+            return self._export(input, hx, lengths, reset)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._forward(input, hx, lengths, reset)
+        if isinstance(input, PackedSequence) or dynamo.is_transforming():
+            from cellfuse.capture.untraced import call_untraced
+
+            return call_untraced(self._forward, input, hx, lengths, reset)
+        return self._trace(input, hx, lengths, reset)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        remedy = "Use torch.jit.trace." if self.skip_input else "Call cellfuse.revert(model) first."
+        refuse_script(type(self).__name__, remedy)
+
+    def _export(self, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
+        export.check(lengths, reset)
+        is_packed = isinstance(input, PackedSequence)
+        if is_packed and self.skip_input:
+            refuse_export("skip_input with a PackedSequence", "Export with a plain tensor.")
+        if is_packed or (torch.jit.is_tracing() and not (self.skip_input or self.proj_size)):
+            return super().forward(input, hx)
+        return self._trace(input, hx, None, None)
+
+    def _trace(self, input: Tensor, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
+        """The values of `lengths` are not known yet; the operator checks them."""
+        is_batched = input.dim() == 3
+        x, timeline, reset = self._check_input(input, None, reset)
+        form = Form(self.mode, self.input_size, self.hidden_size, self.proj_size, self.bias, self.skip_input)
+        state = None if hx is None else self._check_state(hx, form, timeline, is_batched)
+        if lengths is not None:
+            lengths = torch.as_tensor(lengths) if is_batched else torch.atleast_1d(torch.as_tensor(lengths))
+        options = Options(self.recompute, self.algorithm, self.backend, self.strict).checked()
+        stack = Stack(form, self.num_layers, 2 if self.bidirectional else 1, options)
+        return self._as_given(input, *traced.run(self, stack, x, state, lengths, reset))
 
     def _forward(self, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
         is_stock = lengths is None and reset is None and not self.skip_input
-        if is_stock and (torch.jit.is_tracing() or torch.compiler.is_exporting()):
-            return super().forward(input, hx)
-        is_packed = isinstance(input, PackedSequence)
-        is_batched = is_packed or input.dim() == 3
+        is_batched = isinstance(input, PackedSequence) or input.dim() == 3
         x, timeline, reset = self._check_input(input, lengths, reset)
         network = network_of(self)
         state = None if hx is None else self._check_state(hx, network.forms[0], timeline, is_batched)
@@ -113,11 +146,13 @@ class _Fused(nn.RNNBase):
                 layers.give_up(network.options, refusal, is_stock)
         if results is None and is_stock and not (is_recording() or is_transforming()):
             return super().forward(input, hx)
-        y, finals = results or layers.run_plain(network, x, state, timeline, reset)
+        return self._as_given(input, *(results or layers.run_plain(network, x, state, timeline, reset)))
 
-        if is_packed:
-            y = PackedSequence(y, *input[1:])  # type: ignore[assignment]
-        elif not is_batched:
+    def _as_given(self, input: Any, y: Any, finals: list[Tensor]) -> tuple[Any, Any]:
+        """The results, in the layout of `input`."""
+        if isinstance(input, PackedSequence):
+            y = PackedSequence(y, *input[1:])
+        elif input.dim() == 2:
             y, finals = y.squeeze(1), [final.squeeze(1) for final in finals]
         elif self.batch_first:
             y = y.transpose(0, 1)
@@ -176,6 +211,9 @@ class _Fused(nn.RNNBase):
         return state
 
 
+dynamo.admit(_Fused)
+
+
 def network_of(module: nn.RNNBase) -> layers.Network:
     """The present weights and settings of one of our modules, or of torch's."""
     skip_input, *settings = [getattr(module, name, default) for name, default in SETTINGS.items()]
@@ -192,10 +230,8 @@ def network_of(module: nn.RNNBase) -> layers.Network:
 def _layout(first: Form, count: int, bidirectional: bool) -> tuple[list[Form], list[list[str]]]:
     """The form of each layer, and the suffixes of its weights' names."""
     directions = ("", "_reverse")[: 1 + bidirectional]
-    upper = first._replace(input_size=len(directions) * first.state_sizes[0], skip_input=False)
-    return [first, *[upper] * (count - 1)], [
-        [f"_l{i}{suffix}" for suffix in directions] for i in range(count)
-    ]
+    forms = Stack(first, count, len(directions), Options()).forms
+    return forms, [[f"_l{i}{suffix}" for suffix in directions] for i in range(count)]
 
 
 class LSTM(_Fused, nn.LSTM):  # type: ignore[misc]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cellfuse import tree
+from cellfuse.capture.exporting import EXPORT_ONE_STEP, check_loop, is_exporting, refuse_script
 from cellfuse.capture.private import autocast_dtype
 from cellfuse.errors import Refusal
 from cellfuse.runtime import observer
@@ -55,8 +56,17 @@ def scan(
         strict: Raise `UnsupportedStep` rather than warn and run the plain loop.
     """
     options = Options(recompute, algorithm, backend, strict).checked()
-    run = torch.compiler.disable(_scan) if torch.compiler.is_dynamo_compiling() else _scan
-    return run(options, step, xs, init, lengths, reset, reset_to, reverse, batch_first)
+    arguments = options, step, xs, init, lengths, reset, reset_to, reverse, batch_first
+    if is_exporting():
+        check_loop("scan", backend, lengths is not None)
+    elif torch.compiler.is_dynamo_compiling():
+        from cellfuse.capture.untraced import call_untraced
+
+        return call_untraced(_scan, *arguments)
+    return _scan(*arguments)
+
+
+scan.__prepare_scriptable__ = lambda: refuse_script("scan", EXPORT_ONE_STEP)  # type: ignore[attr-defined]
 
 
 def _scan(options: Options, *arguments: Any) -> tuple[Any, Any]:

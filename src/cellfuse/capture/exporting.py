@@ -1,0 +1,46 @@
+"""Tell when a graph is being recorded for use elsewhere, and refuse what it could not hold."""
+
+from typing import NoReturn
+
+import torch
+
+EXPORT_ONE_STEP = "Export the cell, which is one step, and loop over it where the model runs."
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or either ONNX exporter is at work."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_exporting_onnx() -> bool:
+    """Dynamo, which the exporter tries second, would answer no if it were asked directly."""
+    if torch.compiler.is_dynamo_compiling():
+        from cellfuse.capture.untraced import is_in_onnx_export
+
+        return is_in_onnx_export()
+    return torch.onnx.is_in_onnx_export()
+
+
+def check_surplus(arguments: tuple[object, ...]) -> None:
+    """The tracing ONNX exporter passes defaults of keyword-only arguments by position. No one else may."""
+    if not torch.jit.is_tracing() or any(argument is not None for argument in arguments):
+        raise TypeError("forward() takes only the input and the state by position; the rest are keywords")
+
+
+def refuse_export(what: str, remedy: str) -> NoReturn:
+    raise RuntimeError(f"cellfuse cannot export or trace {what}. {remedy}")
+
+
+def refuse_script(what: str, remedy: str) -> NoReturn:
+    raise RuntimeError(f"torch.jit.script cannot compile cellfuse's {what}. {remedy}")
+
+
+def check_loop(what: str, backend: str, has_lengths: bool) -> None:
+    """A loop is unrolled only on request, and only by `torch.export`, which checks T when the graph runs."""
+    if has_lengths or torch.jit.is_tracing():
+        refuse_export(f"{what} here: the graph would hold only for the example's lengths", EXPORT_ONE_STEP)
+    if backend != "torch":
+        refuse_export(
+            f"{what}: no standard operator holds its loop",
+            f"{EXPORT_ONE_STEP} Or pass backend='torch' to unroll the loop for one fixed length.",
+        )
