@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _functorch = torch._C._functorch
 _vendor_lock = threading.Lock()
+_SELECTIVE_CHECKPOINTS = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -67,6 +69,32 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+@contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """Hide ops from saved-tensor hooks and selective checkpoints.
+
+    A checkpoint needs its second run to repeat the first, op for op. But a step is recorded in the first
+    and only recognised in the second.
+    """
+    hooks, modes = [], []
+    while pair := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    while torch._C._len_torch_dispatch_stack() and isinstance(_innermost_mode(), _SELECTIVE_CHECKPOINTS):
+        modes.append(torch._C._pop_torch_dispatch_stack(None))
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
+        for pair in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def _innermost_mode() -> object:
+    return torch._C._get_dispatch_stack_at(torch._C._len_torch_dispatch_stack() - 1)
 
 
 @contextmanager

@@ -39,7 +39,10 @@ class PlainLoop:
         self.call = call
         self.longest = call.steps if call.lengths is None or not call.rows else int(call.lengths.max())
         self.times = range(self.longest)[:: -1 if call.reverse else 1]
-        self.state = call.init
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.state = self.call.init
         self.results: list[Result] = []
 
     @property

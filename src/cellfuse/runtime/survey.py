@@ -16,7 +16,7 @@ from cellfuse.capture import script
 from cellfuse.capture.functions import record_backwards
 from cellfuse.capture.invariants import fetch
 from cellfuse.capture.lower import FLOATS, Captured, lower
-from cellfuse.capture.private import is_strided
+from cellfuse.capture.private import is_strided, outside_checkpoints
 from cellfuse.capture.record import Recorder, inside_step
 from cellfuse.capture.trace import Slot, Trace
 from cellfuse.capture.watch import Snapshot
@@ -67,7 +67,14 @@ class Survey:
         self._watched: list[_Watched] = []
 
     def run(self) -> Look:
-        """Raises `Refusal` if the step cannot be compiled. Otherwise torch's generator is as it was."""
+        """Raises `Refusal` if the step cannot be compiled.
+
+        Otherwise the loop and torch's generator are as they were.
+        """
+        with outside_checkpoints():
+            return self._run()
+
+    def _run(self) -> Look:
         snapshot = Snapshot(self.call.step)
         opening = self._opening(), tuple(snapshot.code)
         if snapshot.is_restorable and (look := self._follow(opening, snapshot)):
@@ -87,6 +94,7 @@ class Survey:
         if look.lowered.is_confirmed and not change and snapshot.is_restorable:
             self._publish(opening, look)
         first.recorder.rewind_generator()
+        self.loop.rewind()
         return look
 
     def undo(self) -> None:
