@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cellfuse.capture import trace as events
-from cellfuse.capture.private import without_vendor_cells
+from cellfuse.capture.private import outside_checkpoints, without_vendor_cells
 from cellfuse.capture.script import Writer, name_of
 from cellfuse.capture.trace import Op, Slot, Trace, facts, number, slot, written
 
@@ -105,8 +105,13 @@ class Recorder(TorchDispatchMode):
         self._base, is_caching = sys._getframe(2), torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # or the cast of a weight would hide the weight
         try:
-            # Optimised TorchScript differentiates by itself, out of sight.
-            with inside_step(), torch.jit.optimized_execution(False), _MethodWatcher(self), self:
+            with (
+                inside_step(),
+                outside_checkpoints(),
+                torch.jit.optimized_execution(False),  # or TorchScript differentiates by itself, out of sight
+                _MethodWatcher(self),
+                self,
+            ):
                 yield
         finally:
             self._base = None
