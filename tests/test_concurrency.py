@@ -4,14 +4,16 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from threading import Barrier
+from unittest import mock
 
 import pytest
 import torch
 from oracle import (
     ALGORITHMS,
     assert_close,
+    assert_matches,
     check_scan,
     gradients,
     machine,
@@ -21,11 +23,17 @@ from oracle import (
     stock,
     weight,
 )
+from subjects import either_kind, twins
 
 import cellfuse
+from cellfuse.backends.llvm import threads as team
 
 PATIENCE = 300  # seconds; only a deadlock takes this long
 HIDDEN = 64  # wide enough for four threads to split
+
+
+def cores(count):
+    return mock.patch.object(team, "cores", return_value=count)
 
 
 def at_once(function, arguments):
@@ -98,7 +106,7 @@ def check_each_algorithm_on_four_threads():
         with machine(threads=1):  # torch's own operations needn't cope with the limit
             result = run_torch(module, x, lengths=lengths)
             expected = result, gradients(result, (x, module))
-        with machine(threads=4):
+        with machine(threads=4), cores(4):
             assert "1 team(s) of 1 thread" not in cellfuse.explain(module, x)
             result = module(x, lengths=lengths)
             assert_close((result, gradients(result, (x, module))), expected, algorithm)
@@ -114,3 +122,70 @@ def test_a_thread_limit_below_torchs_thread_count():
         timeout=PATIENCE,
     )
     assert process.returncode == 0, process.stderr
+
+
+@either_kind
+def test_a_spawned_worker_gives_the_same_bits(kind, spawned):
+    model, x = kind(), randn(6, 4, 3).detach()
+    assert torch.equal(spawned.submit(infer, model, x).result(PATIENCE), infer(model, x))
+
+
+@pytest.fixture(scope="module")
+def spawned():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@torch.no_grad()
+def infer(model, x):
+    with machine(threads=2):
+        return model(x)
+
+
+@either_kind
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_thread_count_changes_between_calls_and_before_backward(kind, algorithm):
+    (ours, theirs), x = twins(kind, hidden=HIDDEN, algorithm=algorithm), randn(12, 7, 3)
+    expected = (y := theirs(x)), gradients(y, (x, theirs))
+    for forward, backward in [(1, 4), (4, 1), (2, 4)]:
+        with machine(forward), cores(4):
+            y = ours(x)
+        with machine(backward), cores(4):
+            assert_close((y, gradients(y, (x, ours))), expected)
+
+
+@pytest.mark.parametrize("how", ["module", "scan"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_same_inputs_seed_and_threads_give_the_same_bits(how, algorithm):
+    module = stock("LSTM", HIDDEN, HIDDEN, 2, dropout=0.3, algorithm=algorithm)
+    x, lengths = randn(40, 23, HIDDEN), random_lengths(40, 23)
+
+    def step(x, h):
+        return torch.tanh(torch.dropout(x, 0.3, True) + h @ module.weight_hh_l0[:HIDDEN])
+
+    def run():
+        torch.manual_seed(1)
+        if how == "module":
+            result = module(x, lengths=lengths)
+        else:
+            result = cellfuse.scan(step, x, x[0], lengths=lengths, algorithm=algorithm)
+        return result, gradients(result, (x, module))
+
+    with machine(threads=4), cores(4):
+        first = run()
+        for _ in range(4):
+            torch.testing.assert_close(run(), first, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(team.runtime() is None, reason="needs OpenMP")
+@either_kind
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_more_threads_start_than_there_are_cores(kind, algorithm):
+    (ours, theirs), x, library = (
+        twins(kind, hidden=HIDDEN, algorithm=algorithm),
+        randn(12, 7, 3),
+        team.runtime(),
+    )
+    with cores(3), mock.patch.object(library, "GOMP_parallel", wraps=library.GOMP_parallel) as start:
+        assert_matches(lambda: ours(x), lambda: theirs(x), x, threads=4)
+    assert {call.args[2] for call in start.call_args_list} == {3}

@@ -39,14 +39,23 @@ def available() -> int:
     return 1 if _forked or runtime() is None else torch.get_num_threads()
 
 
+def cores() -> int:
+    """How many this process may use. The runtime still knows after it has bound this thread to one."""
+    library = runtime()
+    return 1 if _forked or library is None else library.omp_get_num_procs()
+
+
 def launcher(address: int) -> Callable[[int, int], None]:
-    """A function of the kernel's arguments and a number of threads. It releases the GIL."""
+    """A function of the kernel's arguments and a number of threads. It releases the GIL.
+
+    It starts no more threads than there are cores: at each barrier, all would wait for one that has none.
+    """
     alone, library = _Kernel(address), runtime()
 
     def launch(arguments: int, threads: int) -> None:
         if threads == 1 or library is None:
             alone(arguments)
         else:
-            library.GOMP_parallel(address, arguments, 1 if _forked else threads, 0)
+            library.GOMP_parallel(address, arguments, min(threads, cores()), 0)
 
     return launch
