@@ -1,6 +1,8 @@
 """Kernels are compiled seldom, shared between processes, and never trusted when damaged."""
 
+import multiprocessing
 import os
+import signal
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,9 +12,11 @@ from oracle import check_module, check_scan, machine, randn, stock, weight
 
 import cellfuse
 from benchmarks.fresh import call_in_new_process
-from cellfuse.backends.llvm import jit
+from cellfuse.backends.llvm import jit, target
+from cellfuse.backends.llvm.builder import Module
 from cellfuse.runtime import cache, kernels
 
+PATIENCE = 300  # seconds; only a deadlock takes this long
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 
 
@@ -136,3 +140,99 @@ def test_a_python_number_that_keeps_changing_is_not_compiled_in():
         for leak in (0.7, 0.61, -0.25, 1e-3, 17.0):
             run(leak)
     assert compiler.call_count == 0
+
+
+@posix_only
+def test_a_new_folder_and_its_entries_are_private(folder, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE_DIR", str(folder / "new"))
+    previous = os.umask(0)
+    try:
+        cache.write("name", b"object code")
+    finally:
+        os.umask(previous)
+    assert [path.stat().st_mode & 0o777 for path in sorted(folder.rglob("*"))] == [0o700, 0o600]
+
+
+@posix_only
+def test_an_entry_that_others_could_have_written_is_a_miss(folder):
+    folder.chmod(0o770)
+    cache.write("name", b"object code")
+    assert cache.read("name") == b"object code"
+    next(folder.iterdir()).chmod(0o660)
+    assert cache.read("name") is None
+
+
+@posix_only
+def test_another_users_folder_is_not_used(folder):
+    cache.write("name", b"object code")
+    with mock.patch.object(os, "geteuid", return_value=os.geteuid() + 1):
+        assert cache.folder() is None
+
+
+def test_an_entry_that_vanishes_does_not_stop_the_trimming(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1500)
+    (folder / "gone.kernel").symlink_to(folder / "nothing")
+    for name in "ab":
+        cache.write(name, bytes(1000))
+    assert sum(cache.read(name) is not None for name in "ab") == 1
+
+
+def in_children(*functions):
+    """Run each in a forked child, all at once, and return their exit codes."""
+    children = [multiprocessing.get_context("fork").Process(target=function) for function in functions]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(PATIENCE)
+        child.kill()
+    return [child.exitcode for child in children]
+
+
+forks = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@posix_only
+@forks
+@pytest.mark.parametrize("is_killed", [False, True], ids=["full disk", "killed"])
+def test_a_write_that_stops_halfway_spoils_nothing(folder, monkeypatch, is_killed):
+    def write_past_the_limit():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_killed else signal.SIG_IGN)
+        cache.write("name", bytes(1000))
+
+    cache.write("name", b"object code")
+    assert in_children(write_past_the_limit) == [-signal.SIGXFSZ if is_killed else 0]
+    assert cache.read("name") == b"object code"
+    assert len(list(folder.iterdir())) == 1 + is_killed
+    monkeypatch.setattr(cache, "MAX_BYTES", 0)
+    cache.write("other", b"")
+    assert not list(folder.iterdir())  # the remains count towards the bound
+
+
+@posix_only
+@forks
+def test_many_processes_compiling_one_step_at_once(folder):
+    with machine(threads=1):  # or torch's own operations hang in a child
+        assert in_children(*[lambda: compilations_for_a_new_step(53)] * 6) == [0] * 6
+    assert all(cache.read(entry.stem) for entry in folder.iterdir())
+    assert compilations_for_a_new_step(53) == 0
+
+
+@pytest.mark.parametrize("field", ["triple", "cpu", "features", "machine"])
+def test_code_for_another_processor_is_never_loaded(folder, field):
+    def load(processor):
+        with (
+            mock.patch.dict(kernels._loaded, clear=True),
+            mock.patch.object(jit, "compile_object", return_value=repr(processor).encode()) as compiler,
+            mock.patch.object(jit, "load", lambda code, *_: code),
+        ):
+            return kernels.load("routine", processor, lambda: Module(True), []), compiler.call_count
+
+    here = target.host()
+    other = here._replace(**{field: "other"})
+    assert [load(processor) for processor in (here, other, here, other)] == [
+        (repr(processor).encode(), count) for count in (1, 0) for processor in (here, other)
+    ]

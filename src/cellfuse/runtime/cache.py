@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import stat
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ _CHECKSUM_BYTES = 32
 
 
 def folder() -> Path | None:
-    """The cache's folder, or None if there is none that only this user can write to."""
+    """The cache's folder, or None if it cannot be made, is another user's, or anyone can write to it."""
     try:
         chosen = os.environ.get("CELLFUSE_CACHE_DIR")
         path = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cellfuse")
@@ -21,8 +22,11 @@ def folder() -> Path | None:
         status = path.stat()
     except (OSError, RuntimeError):
         return None
-    is_private = os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o002)
-    return path if is_private else None
+    return path if _is_own(status, stat.S_IWOTH) else None
+
+
+def _is_own(status: os.stat_result, forbidden: int) -> bool:
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & forbidden)
 
 
 @functools.cache
@@ -48,7 +52,11 @@ def read(name: str) -> bytes | None:
     if (directory := folder()) is None:
         return None
     try:
-        data = (directory / (name + _SUFFIX)).read_bytes()
+        with open(directory / (name + _SUFFIX), "rb") as file:
+            # The folder's group may be able to add files, and an entry is code that this process will run.
+            if not _is_own(os.fstat(file.fileno()), stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            data = file.read()
     except OSError:
         return None
     payload = data[_CHECKSUM_BYTES:]
@@ -71,11 +79,13 @@ def write(name: str, payload: bytes) -> None:
 
 
 def _trim(directory: Path) -> None:
-    entries = sorted(
-        (s.st_mtime, s.st_size, path) for path in directory.glob("*" + _SUFFIX) for s in [path.stat()]
-    )
+    entries = []
+    for path in directory.glob("*" + _SUFFIX):
+        with contextlib.suppress(FileNotFoundError):  # another process has renamed or removed it
+            status = path.stat()
+            entries.append((status.st_mtime, status.st_size, path))
     excess = sum(size for _, size, _ in entries) - MAX_BYTES
-    for _, size, path in entries:
+    for _, size, path in sorted(entries):
         if excess <= 0:
             break
         path.unlink(missing_ok=True)
