@@ -55,8 +55,11 @@ class Captured(NamedTuple):
 
 def lower(trace: Trace) -> Captured:
     """Raises `Refusal` if the step cannot be compiled."""
-    if len(trace.ops) > MAX_OPS:
-        raise Refusal(f"it runs {len(trace.ops)} operations; the limit is {MAX_OPS}")
+    count = sum(op.func is not torch.ops.aten.detach.default for op in trace.ops)  # autograd adds its own
+    if count > MAX_OPS:
+        raise Refusal(
+            f"it runs {count} operations; the limit is {MAX_OPS}", "Make an inner loop a `scan` of its own."
+        )
     refusals = []
     for guess in range(3):
         lowering = _Lowering(trace, guess, set())

@@ -55,6 +55,7 @@ def load(description: str, target: Target, generate: Callable[[], Module], expor
     name = cache.key(f"LLVM {jit.version()} {target}\n{description}")
     with _lock:
         if name not in _loaded:
+            jit.check_execution()  # before any time goes into code that cannot run
             entry = cache.read(name)  # a line that lists the imports, then the object file
             if entry is None:
                 module = generate()

@@ -115,6 +115,11 @@ def _claim(shelf: _Shelf) -> Block:
     for larger in sorted(_idle.copy()):
         if shelf < larger <= (is_leased, _MAX_OVERSIZE * size) and (block := _pop(larger)):
             return block
+    try:
+        return Block(shelf)
+    except MemoryError:
+        if not release_workspaces():
+            raise
     return Block(shelf)
 
 

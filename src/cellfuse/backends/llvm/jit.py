@@ -89,9 +89,14 @@ def _resolve(symbol: str) -> None:
     raise OSError(f"the C library has no `{name}`")
 
 
+def check_execution() -> None:
+    """Raises `OSError` if the system refuses executable memory. MCJIT would not notice, and crash."""
+    llvm.check_jit_execution()
+
+
 def load(code: bytes, imports: list[str], exports: list[str], target: Target) -> list[int]:
     """The addresses of `exports`. An import left undefined would be a jump to null, so each is checked."""
-    llvm.check_jit_execution()
+    check_execution()
     for symbol in imports:
         if symbol not in _defined:
             _resolve(symbol)
