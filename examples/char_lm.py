@@ -1,11 +1,13 @@
 """Train a character language model whose recurrent cell is written here, in plain PyTorch.
 
 Run `python examples/char_lm.py [book.txt]`. With no file it learns from Python's own documentation.
+For several processes, run `torchrun --nproc-per-node 2 examples/char_lm.py`.
 """
 
 import argparse
 import codecs
 import math
+import os
 import statistics
 import sys
 import time
@@ -14,6 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from rich.console import Console
 from rich.panel import Panel
@@ -26,8 +29,9 @@ import cellfuse
 STEPS, BATCH, EMBEDDING, HIDDEN = 100, 32, 32, 128
 LEARNING_RATE = 1e-2
 REPORTS = 8
+RANK = int(os.environ.get("RANK", 0))  # torchrun numbers its processes; the first one reports
 
-console = Console(highlight=False, markup=False)
+console = Console(highlight=False, markup=False, quiet=RANK > 0)
 
 
 class LayerNormLSTMCell(nn.Module):
@@ -94,6 +98,23 @@ def batch_loss(model, data):
     return F.cross_entropy(model(passages[:-1]).flatten(0, 1), passages[1:].flatten())
 
 
+def agreed(number):
+    """The first process's `number`, so that all use one learning rate and stop at the same batch."""
+    shared = torch.tensor(number, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.broadcast(shared, 0)
+    return shared.item()
+
+
+def train_together(model, data, seconds):
+    """Each process draws passages of its own, and their gradients are averaged."""
+    dist.init_process_group("gloo")
+    console.print(f"Training in {dist.get_world_size()} processes.")
+    torch.manual_seed(RANK)
+    train(nn.parallel.DistributedDataParallel(model), data, seconds)
+    dist.destroy_process_group()
+
+
 def train(model, data, seconds):
     with console.status("Compiling the cell"):
         loss = batch_loss(model, data)
@@ -112,7 +133,7 @@ def train(model, data, seconds):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             losses.append(loss.item())
-            batches, done = batches + 1, min(1, (time.perf_counter() - start) / seconds)
+            batches, done = batches + 1, agreed(min(1, (time.perf_counter() - start) / seconds))
             progress.update(task, completed=done)
             if int(done * REPORTS) > reports:
                 console.print(f"batch {batches:5}   loss {statistics.fmean(losses):.3f}")
@@ -185,7 +206,9 @@ def main(argv=None):
 
     torch.manual_seed(0)
     model = CharModel(len(alphabet))
-    train(model, data, args.seconds)
+    (train_together if "WORLD_SIZE" in os.environ else train)(model, data, args.seconds)
+    if RANK > 0:
+        return
     written = "".join(alphabet[number] for number in model.sample(data[0], 600))
     console.print(Panel(Text(text[0] + written), title="What the model writes", expand=False))
     compare_speed(model.cell)
