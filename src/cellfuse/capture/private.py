@@ -78,7 +78,8 @@ def outside_checkpoints() -> Iterator[None]:
     A checkpoint needs its second run to repeat the first, op for op. But a step is recorded in the first
     and only recognised in the second.
     """
-    hooks, modes = [], []
+    hooks = []
+    modes = []
     while pair := torch._C._autograd._top_saved_tensors_default_hooks(True):
         hooks.append(pair)
         torch._C._autograd._pop_saved_tensors_default_hooks()
