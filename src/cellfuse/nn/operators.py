@@ -71,7 +71,8 @@ def _network(stack: Stack, weights: Sequence[Tensor]) -> layers.Network:
 
 def _run_eagerly(
     stack: Stack, tensors: list[Tensor], lengths: Tensor | None, reset: Tensor | None
-) -> list[Tensor]:
+) -> tuple[list[Tensor], bool]:
+    """The results, and whether backward may read them. CPU kernels never do."""
     x, *others = tensors
     (steps, rows, _), leaves = x.shape, len(stack.first.state_sizes)
     state, weights = others[:leaves], others[leaves:]
@@ -82,13 +83,13 @@ def _run_eagerly(
     if not is_cudnns and (target := layers.find_target(network, x, others, is_stock)):
         try:
             y, finals = layers.run_fused(network, target, x, state, timeline, reset)
-            return [y, *finals]
+            return [y, *finals], not x.is_cpu
         except Refusal as refusal:
             layers.give_up(stack.options, refusal, is_stock)
     if is_stock:
-        return run_torch(stack, x, state, weights, torch.is_grad_enabled())
+        return run_torch(stack, x, state, weights, torch.is_grad_enabled()), True
     y, finals = layers.run_plain(network, x, state, timeline, reset)
-    return [y, *finals]
+    return [y, *finals], True
 
 
 def _record(
@@ -112,10 +113,10 @@ def _record(
                 (t.detach() if isinstance(t, nn.Parameter) else t.detach().clone()).requires_grad_(want)
                 for t, want in zip(tensors, wanted)
             ]
-        results = _run_eagerly(_parse(settings), tensors, lengths, reset)
+        results, are_read = _run_eagerly(_parse(settings), tensors, lengths, reset)
         edges = [get_gradient_edge(result) if result.requires_grad else None for result in results]
     dtype = autocast or tensors[0].dtype
-    results = [result.detach().to(dtype, copy=is_training).contiguous() for result in results]
+    results = [result.detach().to(dtype, copy=is_training and are_read).contiguous() for result in results]
     return results, _Graph(list(itertools.compress(tensors, wanted)), edges) if is_training else None
 
 
