@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ def outside_checkpoints() -> Iterator[None]:
     and only recognised in the second.
     """
     hooks = []
-    modes = []
+    modes: list[Any] = []
     while pair := torch._C._autograd._top_saved_tensors_default_hooks(True):
         hooks.append(pair)
         torch._C._autograd._pop_saved_tensors_default_hooks()
