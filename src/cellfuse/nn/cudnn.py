@@ -20,12 +20,14 @@ def has_first_claim(options: Options, x: Tensor) -> bool:
     return x.is_cuda and options.backend == options.algorithm == "auto" and not options.recompute
 
 
+def may_be_timed() -> bool:
+    return os.environ.get("CELLFUSE_TIME_CUDNN", "") not in ("", "0")
+
+
 def is_beaten(
     key: Hashable, ours: Callable[[], Any], theirs: Callable[[], Any], leaves: Sequence[Tensor]
 ) -> bool:
-    """With CELLFUSE_TIME_CUDNN set, time both once for each `key`; backward too, if `leaves` need it."""
-    if os.environ.get("CELLFUSE_TIME_CUDNN", "") in ("", "0"):
-        return False
+    """Time both once for each `key`; backward too, if `leaves` need it."""
     device = leaves[0].device
     wanted = [leaf for leaf in leaves if leaf.requires_grad and torch.is_grad_enabled()]
     key = key, device, bool(wanted)

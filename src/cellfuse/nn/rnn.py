@@ -110,9 +110,13 @@ class _Fused(nn.RNNBase):
 
     def _forward(self, input: Any, hx: Any, lengths: Any, reset: Any) -> tuple[Any, Any]:
         is_stock = lengths is None and reset is None and not self.skip_input
-        is_batched = isinstance(input, PackedSequence) or input.dim() == 3
+        is_packed, network = isinstance(input, PackedSequence), network_of(self)
+        is_cudnns = is_stock and cudnn.has_first_claim(network.options, input.data if is_packed else input)
+        is_cudnns = is_cudnns and not (is_recording() or is_transforming())
+        if is_cudnns and not cudnn.may_be_timed():  # before our checks, which would wait for the device
+            return super().forward(input, hx)
+        is_batched = is_packed or input.dim() == 3
         x, timeline, reset = self._check_input(input, lengths, reset)
-        network = network_of(self)
         state = None if hx is None else self._check_state(hx, network.forms[0], timeline, is_batched)
         others = [*(state or ()), *(weight for weights in network.weights for weight in weights.values())]
         layers.check_alike(x, others)
@@ -120,18 +124,9 @@ class _Fused(nn.RNNBase):
         def fused(target: Any) -> tuple[Tensor, list[Tensor]]:
             return layers.run_fused(network, target, x, state, timeline, reset)
 
-        if (
-            is_stock
-            and cudnn.has_first_claim(network.options, x)
-            and not (is_recording() or is_transforming())
-        ):
-            key = (
-                network.forms[0],
-                len(network.weights),
-                x.dtype,
-                timeline.steps.bit_length(),
-                timeline.rows.bit_length(),
-            )
+        if is_cudnns:
+            sizes = timeline.steps.bit_length(), timeline.rows.bit_length()
+            key = network.forms[0], len(network.weights), x.dtype, sizes
             theirs = functools.partial(super().forward, input, hx)
             if not cudnn.is_beaten(
                 key, lambda: fused(target_for(network.options, [x])), theirs, [x, *others]
