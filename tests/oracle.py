@@ -8,6 +8,7 @@ import math
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -233,6 +234,7 @@ def machine(threads=None, lanes=None):
         if threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+            stack.enter_context(mock.patch("cellfuse.backends.llvm.threads.cores", return_value=threads))
         if lanes:
             from cellfuse.backends.llvm import target
 

@@ -186,6 +186,7 @@ def test_no_more_threads_start_than_there_are_cores(kind, algorithm):
         randn(12, 7, 3),
         team.runtime(),
     )
+    torch.set_num_threads(4)
     with cores(3), mock.patch.object(library, "GOMP_parallel", wraps=library.GOMP_parallel) as start:
-        assert_matches(lambda: ours(x), lambda: theirs(x), x, threads=4)
+        assert_matches(lambda: ours(x), lambda: theirs(x), x)
     assert {call.args[2] for call in start.call_args_list} == {3}

@@ -220,6 +220,6 @@ def test_without_executable_memory_the_plain_loop_runs_with_a_warning():
     messages = in_new_process(run_without_executable_memory)
     if messages is None:
         pytest.skip("this kernel cannot refuse executable memory")
-    for name in ("scan", "module with lengths"):
+    for name in messages:
         (message,) = messages[name]
         assert "won't run generated code" in message

@@ -19,3 +19,7 @@ class Refusal(Exception):
     def __str__(self) -> str:
         place = f" ({self.where})" if self.where else ""
         return f"{self.problem}{place}. {self.remedy}".rstrip()
+
+
+class Obstacle(Refusal):
+    """Something about this system that keeps every kernel from running, and that its user should hear of."""

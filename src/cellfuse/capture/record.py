@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -293,6 +294,12 @@ class _MethodWatcher(TorchFunctionMode):
         ):
             # Torch's own checks the range of its input through `.item()`; `scatter` checks it too.
             return args[0].new_zeros(*args[0].shape, classes).scatter(-1, args[0].unsqueeze(-1), 1)
+        elif (
+            func is torch.nn.functional.scaled_dot_product_attention
+            and self.recorder.trace.device.type != "cpu"
+        ):
+            with sdpa_kernel(SDPBackend.MATH):  # only the CPU's fused form has a rule
+                return func(*args, **kwargs)
         elif func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
             with without_vendor_cells():
                 return func(*args, **kwargs)

@@ -16,9 +16,9 @@ from cellfuse.nn.steps import STEPS, Form, check_skip_input
 from cellfuse.runtime.options import Options
 
 # A kernel has to pack the weights, and Python has to set it up. For a single step that pays only with
-# many rows and much arithmetic (rows × the weights of one gate); torch's own cell takes the rest.
+# many rows and much arithmetic (rows × weights); torch's own cell takes the rest.
 MIN_ROWS = 32
-MIN_WORK = 8_000_000
+MIN_WORK = 12_000_000
 
 
 class _FusedCell(nn.RNNCellBase):
@@ -44,7 +44,8 @@ class _FusedCell(nn.RNNCellBase):
     def _pays(self, input: Tensor) -> bool:
         """On a GPU torch's cells are fused already."""
         rows = input.numel() // self.input_size
-        return input.is_cpu and rows * self.hidden_size * (self.input_size + self.hidden_size) >= MIN_WORK
+        weights = self.weight_hh.size(0) * (self.hidden_size + (0 if self.skip_input else self.input_size))
+        return input.is_cpu and rows * weights >= MIN_WORK
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if is_compiling():

@@ -12,7 +12,7 @@ from torch import Tensor
 from cellfuse.backends.llvm.target import Target
 from cellfuse.capture.lower import FLOATS, HALVES
 from cellfuse.capture.private import autocast_dtype
-from cellfuse.errors import Refusal
+from cellfuse.errors import Obstacle, Refusal
 from cellfuse.ir.graph import Step
 from cellfuse.nn.steps import STEPS, Form, Weights, graph, weight_shapes
 from cellfuse.plan.gpu import Gpu
@@ -81,7 +81,7 @@ def find_target(network: Network, x: Tensor, others: Sequence[Tensor], is_stock:
 
 def give_up(options: Options, refusal: Refusal, is_stock: bool) -> None:
     """A call that torch's own module covers (`is_stock`) loses nothing there, so needs no warning."""
-    if options.insists or options.backend != "auto" or not is_stock:
+    if options.insists or options.backend != "auto" or not is_stock or isinstance(refusal, Obstacle):
         options.fall_back(refusal)
 
 

@@ -15,8 +15,8 @@ from cellfuse.plan.schedule import Schedule
 
 _RESIDENT = 0.7  # the share of the second-level cache that weights can keep
 _BYTES_PER_CYCLE = (48, 14)  # from the second-level cache, and from beyond it
-_BARRIER = 700
-_EXCHANGE = 8  # bytes per cycle, for operands that another core has just written
+_BARRIER = 1000
+_EXCHANGE = 5  # bytes per cycle, for operands that another core has just written
 _FORK = 6000
 _OP = 2.0  # an average pointwise op on one vector, activations included
 _BLOCK_TOKENS = 192  # enough for a product outside the loop to pay for fetching its weights
@@ -150,11 +150,13 @@ def _cycles(load: Load, machine: Machine, problem: Problem, teams: int, members:
     step = max(arithmetic, fetch) + min(arithmetic, fetch) / 2
     step += (rows * load.unitwise_ops / members + -(-rows // members) * load.rowwise_ops) * _OP / lanes
     if members > 1:
-        step += load.barriers * _BARRIER + rows * load.operands * itemsize / _EXCHANGE
+        exchanged = load.operands * (2 if problem.training else 1)  # backward passes on a value for each gate
+        step += load.barriers * _BARRIER + rows * exchanged * itemsize / _EXCHANGE
     step += rows * load.other_weights / members / macs_per_cycle
     once: float = _FORK * (teams * members > 1)
-    # Every team reads all the weights, and in training sums gradients of its own for them.
-    all_bytes = (load.loop_weights + load.other_weights) * itemsize / members
-    is_far = not problem.is_packed or all_bytes > machine.l2 * _RESIDENT
-    once += all_bytes / _BYTES_PER_CYCLE[is_far] * (1 + 2 * problem.training)
+    # All threads pack the weights together; then every team reads all of them.
+    all_bytes = (load.loop_weights + load.other_weights) * itemsize
+    is_far = not problem.is_packed or all_bytes / members > machine.l2 * _RESIDENT
+    passes = (0 if problem.is_packed else 1.5 / teams) + (1 if problem.is_packed else 0.5)
+    once += all_bytes / members / _BYTES_PER_CYCLE[is_far] * passes * (1 + 2 * problem.training)
     return problem.steps * step * (1 + problem.training) + once

@@ -20,7 +20,7 @@ from cellfuse.runtime.timeline import Timeline
 
 Words = tuple[int, int, int]  # an address, and the strides of steps and of rows
 NULL: Words = (0, 0, 0)
-_CHUNK_WORK = 4e9  # multiply-adds for each thread between two chances to see Ctrl-C
+_CHUNK_WORK = 1e9  # multiply-adds for each thread between two chances to see Ctrl-C
 _BEGIN = abi.FIELDS["begin"]
 
 

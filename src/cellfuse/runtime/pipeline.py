@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cellfuse.backends.llvm.target import Target
-from cellfuse.errors import Refusal
+from cellfuse.errors import Obstacle
 from cellfuse.ir.check import check
 from cellfuse.ir.graph import Next, Program, Step
 from cellfuse.ir.node import Node, Role
@@ -82,7 +82,7 @@ def compile_loop(step: Step, formats: Formats, target: Target | Gpu) -> Loop:
         try:
             kernels.prepare(target, precision)
         except OSError as error:
-            raise Refusal(f"this system won't run generated code: {error}") from None
+            raise Obstacle(f"this system won't run generated code: {error}") from None
     return Loop(step, precision, target)
 
 
