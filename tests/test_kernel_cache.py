@@ -236,3 +236,17 @@ def test_code_for_another_processor_is_never_loaded(folder, field):
     assert [load(processor) for processor in (here, other, here, other)] == [
         (repr(processor).encode(), count) for count in (1, 0) for processor in (here, other)
     ]
+
+
+def test_a_long_sequence_of_a_hand_written_gru_costs_no_more_compiling():
+    reset, update, new = (torch.nn.Linear(3 + 6, 6).double() for _ in range(3))
+
+    def step(x, h):
+        both = torch.cat([x, h], 1)
+        candidate = new(torch.cat([x, reset(both).sigmoid() * h], 1)).tanh()
+        return torch.lerp(candidate, h, update(both).sigmoid())
+
+    cellfuse.scan(step, randn(10, 2, 3), randn(2, 6), strict=True)[0].sum().backward()
+    with mock.patch.object(kernels, "build", wraps=kernels.build) as build:
+        cellfuse.scan(step, randn(1500, 2, 3), randn(2, 6), strict=True)[0].sum().backward()
+    assert build.call_count == 0

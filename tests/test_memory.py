@@ -383,3 +383,14 @@ def test_a_gradient_that_nothing_needs_is_not_computed(frozen):
     assert everything[0] - kept == sum(tensor.nbytes for tensor in dropped)
     assert everything[1] - buffers == len(dropped)
     assert products < everything[2]
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_forward_only_layers_of_any_cell_pass_chunks_along(rows):
+    steps = 36000 // rows
+    rnn = cellfuse.Recurrent(cellfuse.cells.LayerNormLSTM, 3, 40, 3, strict=True).double()
+    x, lengths = torch.randn(steps, rows, 3, dtype=torch.float64), torch.randint(steps // 2, steps, (rows,))
+    with torch.no_grad(), cellfuse.track_memory() as usage:
+        chunked = rnn(x, lengths=lengths)
+    assert [buffer.count for buffer in usage.buffers if buffer.name == "output"] == [1]
+    torch.testing.assert_close(chunked, rnn(x, lengths=lengths))  # with grad mode on, layer by layer

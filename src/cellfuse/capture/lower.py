@@ -1,10 +1,10 @@
 """From a trace to the graph of one row's step."""
 
-import itertools
 from typing import NamedTuple
 
 import torch
 
+from cellfuse.capture import surrogates
 from cellfuse.capture import trace as events
 from cellfuse.capture.context import Context, NoRule, View
 from cellfuse.capture.foreign import lower_foreign
@@ -198,11 +198,7 @@ class _Lowering:
                 cx.invariants.edit(target)
             if not targets:
                 cx.invariants.add(op)
-            if (
-                (out := op.outs[0] if op.outs else None) in self.buffers
-                and not targets
-                and fill_of(op) is not None
-            ):
+            for out in self.buffers.intersection(op.outs if fill_of(op) is not None else ()):
                 batch = cx.guessed(cx.shape(out))
                 cx.values[out] = Value(cx.invariants.place(out, batch), batch, cx.shape(out))
             return
@@ -333,45 +329,14 @@ class _Lowering:
         if op.func == events.RECOMPUTED and cx.varies(op.args[0]):
             cx.wrap(op.args[0], lambda node: build.pointwise("recomputed", node))
         if op.func == events.BACKWARD:
-            if not all(map(cx.varies, op.args)):
-                raise Refusal("a custom Function takes a varying tensor but returns a constant")
-            # One backward serves all outputs, so they count as one value, end to end.
-            outputs = [cx.value(name) for name in op.args]
-            self.cotangents.append(
-                build.cotangent(len(self.cotangents), (sum(v.node.size for v in outputs),))
-            )
-            cx.values.update(zip(op.outs, _parts(self.cotangents[-1], outputs)))  # type: ignore[arg-type]
+            self.cotangents.append(surrogates.open_backward(cx, op, len(self.cotangents)))
         if op.func == events.GRADIENTS:
-            names, pairs = op.args
-            outputs = [cx.value(name) for name in names]
-            gradients = [self._gradient(x, g, outputs[0]) for x, g in pairs]
-            joined = views.cat([views.reshape(v.node, (v.node.size,)) for v in outputs], 0)
-            for name, value in zip(
-                names, _parts(build.surrogate(joined, self.cotangents[-1], gradients), outputs)
-            ):
+            for name, value in surrogates.close_backward(cx, op, self.cotangents[-1]).items():
                 if name in cx.invariants.bases:
                     self.unwritable |= {name, cx.invariants.root(name)}
                     del cx.invariants.bases[name]
                 cx.values[name] = value
                 self.made_with_grad.add(name)
-
-    def _gradient(self, x: Slot, g: Slot, output: Value) -> tuple[Node, Node]:
-        """An input of a custom Function and its gradient, in one shape."""
-        cx = self.cx
-        shape = cx.shape(g)
-        batch = cx.common_batch([x, g], len(shape))
-        if batch is None and output.batch is not None:
-            raise Refusal("a custom Function returns a gradient that is not one for each row")
-        value, gradient = (views.expand(cx.aligned(t, shape, batch), local(shape, batch)) for t in (x, g))
-        return value, gradient
-
-
-def _parts(joined: Node, likes: list[Value]) -> list[Value]:
-    starts = itertools.accumulate((like.node.size for like in likes), initial=0)
-    return [
-        like._replace(node=views.view(joined, like.node.shape, views.dense(like.node.shape, start)))
-        for like, start in zip(likes, starts)
-    ]
 
 
 def _telling_op(trace: Trace, index: int) -> str | None:

@@ -9,10 +9,16 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from cellfuse import tree
 from cellfuse.capture.exporting import EXPORT_ONE_STEP, check_loop, check_surplus, is_exporting, refuse_script
+from cellfuse.capture.private import autocast_dtype, is_plain
 from cellfuse.cells._protocol import check_probability, check_size, initial_state, split_result
 from cellfuse.runtime.call import check_lengths, check_reset
+from cellfuse.runtime.dispatch import needs_torch_ops
 from cellfuse.runtime.options import Options
-from cellfuse.runtime.scan import scan
+from cellfuse.runtime.scan import as_layers, scan
+from cellfuse.runtime.stack import Layer, run_stack
+from cellfuse.runtime.timeline import Timeline
+
+_CHUNKED_ELEMENTS = 1 << 20  # of a layer's output; smaller ones are not worth passing on in chunks
 
 
 class Recurrent(nn.Module):
@@ -125,7 +131,9 @@ class Recurrent(nn.Module):
         starts = defaults if state is None else self._unstack(state, defaults)
         options = Options(self.recompute, self.algorithm, self.backend, self.strict)
         finals: list[Any] = []
-        for layer in range(self.num_layers):
+        if reset is None and not step_inputs and self._may_pass_chunks(y, options):
+            y, finals = self._pass_chunks(y, starts, lengths, row_inputs, options) or (y, [])
+        for layer in range(0 if finals else self.num_layers):
             if layer and self.dropout:
                 y = nn.functional.dropout(y, self.dropout, self.training)
             outputs = []
@@ -149,6 +157,46 @@ class Recurrent(nn.Module):
             assert lengths is not None
             return _pack_like(packed, y, lengths), _stack(finals)
         return y.transpose(0, 1) if self.batch_first else y, _stack(finals)
+
+    def _may_pass_chunks(self, x: Tensor, options: Options) -> bool:
+        """Whether the layers could run with no output whole but the last, and it would matter."""
+        is_large = x.shape[0] * x.shape[1] * self.output_size >= _CHUNKED_ELEMENTS
+        is_stack = self.num_layers > 1 and not self.bidirectional and not (self.dropout and self.training)
+        is_plain_call = (
+            x.dim() == 3 and is_plain(x) and options.backend in ("auto", "llvm") and not autocast_dtype(x)
+        )
+        return (
+            is_large
+            and is_stack
+            and is_plain_call
+            and not (torch.is_grad_enabled() or needs_torch_ops(options))
+        )
+
+    def _pass_chunks(
+        self,
+        x: Tensor,
+        starts: list[Any],
+        lengths: Tensor | None,
+        row_inputs: dict[str, Any],
+        options: Options,
+    ) -> tuple[Tensor, list[Any]] | None:
+        steps = [as_step(cell, self.hidden_size, row_inputs) for cell in self.cells]
+        found = as_layers(steps, self.input_size, starts, x[0])
+        inits = [tree.flatten(start, "state") for start in starts]
+        sizes = {(one.loop.dtype, one.loop.step.state, one.loop.step.outputs[0].size) for one in found or ()}
+        if found is None or len(sizes) > 1:
+            return None
+        layers = [
+            Layer(loop, [*tensors[:at], None if i else x, *tensors[at + 1 :], *inits[i][0]], at)
+            for i, (loop, tensors, at) in enumerate(found)
+        ]
+        y, finals = run_stack(layers, Timeline.padded(len(x), x.shape[1], lengths), options)
+        return y.to(x.dtype), [
+            tree.unflatten(
+                structure, [final[i].view(leaf.shape).to(leaf.dtype) for final, leaf in zip(finals, leaves)]
+            )
+            for i, (leaves, structure) in enumerate(inits)
+        ]
 
     def extra_repr(self) -> str:
         defaults = {"num_layers": 1, "bidirectional": False, "dropout": 0.0, "batch_first": False}

@@ -14,8 +14,7 @@ from cellfuse.errors import Refusal
 from cellfuse.nn import cudnn, layers
 from cellfuse.nn.recurrent import Recurrent, as_step
 from cellfuse.nn.rnn import network_of
-from cellfuse.runtime.call import parse
-from cellfuse.runtime.scan import as_layer
+from cellfuse.runtime.scan import as_layers
 from cellfuse.runtime.stack import Layer
 from cellfuse.runtime.timeline import Timeline
 
@@ -118,15 +117,10 @@ class CustomSnapshot:
         module, (leaves, structure) = self._module, tree.flatten(state, "state")
         if module.backend not in ("auto", "llvm") or any(len(leaf) != module.num_layers for leaf in leaves):
             return None
-        found, width = [], module.input_size
-        for i, cell in enumerate(module.cells):
-            x = torch.zeros(2, leaves[0].shape[1], width, dtype=self.dtype, device=self.device)
-            own = tree.unflatten(structure, [leaf[i] for leaf in leaves])
-            if (layer := as_layer(parse(as_step(cell, module.hidden_size, {}), (x, {}), own))) is None:
-                return None
-            found.append(layer)
-            width = layer.loop.step.outputs[0].size
-        return found
+        steps = [as_step(cell, module.hidden_size, {}) for cell in module.cells]
+        states = [tree.unflatten(structure, [leaf[i] for leaf in leaves]) for i in range(len(steps))]
+        like = torch.empty(leaves[0].shape[1], dtype=self.dtype, device=self.device)
+        return as_layers(steps, module.input_size, states, like)
 
     def run(self, x: Tensor, state: Any, step_inputs: Inputs, row_inputs: Inputs) -> tuple[Tensor, Any]:
         module = self._module

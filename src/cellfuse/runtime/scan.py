@@ -109,8 +109,26 @@ def _run(call: Call, options: Options) -> Results:
     return ys, look.y_structure, state
 
 
-def as_layer(call: Call) -> Layer | None:
-    """The step as a kernel alone can run it, from one input [B, n] to one output [B, m]; else None."""
+def as_layers(
+    steps: Sequence[Callable[..., Any]], width: int, states: Sequence[Any], like: Tensor
+) -> list[Layer] | None:
+    """Stacked steps as CPU kernels alone can run them, if they can. Each takes `(x, {})` with x [B, n].
+
+    `like` has the rows, dtype and device of the first step's input, whose n is `width`.
+    """
+    layers = []
+    for step, state in zip(steps, states):
+        if (
+            not like.is_cpu
+            or (layer := _as_layer(parse(step, (like.new_zeros(2, len(like), width), {}), state))) is None
+        ):
+            return None
+        layers.append(layer)
+        width = layer.loop.step.outputs[0].size
+    return layers
+
+
+def _as_layer(call: Call) -> Layer | None:
     survey = Survey(PlainLoop(call))
     try:
         target = target_for(Options(), [*call.xs, *call.init])
@@ -120,11 +138,14 @@ def as_layer(call: Call) -> Layer | None:
         survey.undo()
         return None
     captured, split = look.lowered.captured, look.lowered.split
+    if not captured.layouts:
+        return None
     (layout, *others), x = captured.layouts, captured.step.inputs[0]
     is_whole = split.handed == captured.step.outputs and all(node.op == "input" for node in split.before)
     is_simple = len(split.handed) == 1 and len(layout.shape) == 2 and layout.batch in (None, (0, 1, 1))
     has_real_state = call.init and all(leaf.is_floating_point() for leaf in call.init)
-    if others or not (is_whole and is_simple and has_real_state and x in split.before) or captured.is_random:
+    is_alike = layout.dtype is call.xs[0].dtype and not (others or captured.is_random)
+    if not (is_whole and is_simple and is_alike and has_real_state and x in split.before):
         return None
     tensors = [None, *look.feeds]
     return Layer(loop, [tensors[node.attr.number] for node in split.before], split.before.index(x))
