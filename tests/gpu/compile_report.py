@@ -26,15 +26,14 @@ def plan(gpu, module, x):
 
 def describe(source, gpu):
     compiled = toolchain.compile_for(source, gpu.arch)
-    loop = source.text.partition("while position")[2]
+    before, _, loop = compiled.ttgir.partition("scf.while")
     return {
         "shared": compiled.shared_bytes,
         "spilled": compiled.spilled_bytes,
         "has_product": "tl.dot" in source.text,
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", compiled.ptx)),
-        # The loop may load no more than its source says, and none of that may be a weight.
-        "weight_loads_in_loop": len(re.findall(r"\bw\d+ = ", loop))
-        + max(0, compiled.ttgir.partition("scf.while")[2].count("tt.load ") - loop.count("tl.load(")),
+        # The source calls tiles of weights w1, w2 and so on, and Triton's IR keeps those names.
+        "weight_loads": [len(re.findall(r"%w\d+\w* = tt\.load", part)) for part in (before, loop)],
         "meets": source.is_cooperative,
         "ordered": bool(re.search(r"acq_rel\.add.*\.acquire", compiled.ptx, re.S)),
     }

@@ -30,12 +30,15 @@ def test_chosen_kernels(gpu, kinds):
         for kernel in row["kernels"]:
             assert kernel["shared"] <= NAMED[gpu].shared_bytes and kernel["spilled"] == 0
             assert kernel["tensor_cores"] == kernel["has_product"]
-            assert kernel["weight_loads_in_loop"] == 0
+            before, in_loop = kernel["weight_loads"]
+            assert in_loop == 0 and bool(before) == kernel["has_product"]
             assert kernel["ordered"] == kernel["meets"]  # no run on a CPU can check the memory ordering
 
 
 def test_other_operations_and_dtypes():
     for row in report("sm_80", "all"):
         uses_tensor_cores = any(kernel["tensor_cores"] for kernel in row["kernels"])
-        if row["dtype"] != "torch.float64":
+        if row["dtype"] == "torch.float64":  # under `standard`
+            assert any(kernel["weight_loads"][1] for kernel in row["kernels"])
+        else:
             assert uses_tensor_cores == (row["tf32"] or row["dtype"] == "torch.float16")

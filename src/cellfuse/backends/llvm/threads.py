@@ -42,7 +42,7 @@ def available() -> int:
 def cores() -> int:
     """How many this process may use. The runtime still knows after it has bound this thread to one."""
     library = runtime()
-    return 1 if _forked or library is None else library.omp_get_num_procs()
+    return 1 if library is None else library.omp_get_num_procs()
 
 
 def launcher(address: int) -> Callable[[int, int], None]:
@@ -56,6 +56,6 @@ def launcher(address: int) -> Callable[[int, int], None]:
         if threads == 1 or library is None:
             alone(arguments)
         else:
-            library.GOMP_parallel(address, arguments, min(threads, cores()), 0)
+            library.GOMP_parallel(address, arguments, 1 if _forked else min(threads, cores()), 0)
 
     return launch
