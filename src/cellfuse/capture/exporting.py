@@ -9,7 +9,9 @@ EXPORT_ONE_STEP = "Export the cell, which is one step, and loop over it where th
 
 def is_exporting() -> bool:
     """Whether `torch.export`, `torch.jit.trace` or either ONNX exporter is at work."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # In torch 2.11, Dynamo answers `torch.compiler.is_exporting()` with yes even if it only compiles.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return (torch.compiler.is_exporting() if flag is None else flag) or torch.jit.is_tracing()
 
 
 def is_exporting_onnx() -> bool:

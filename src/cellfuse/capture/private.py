@@ -65,7 +65,10 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     ):
         return None
     kind = tensor.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    # The Dynamo of torch 2.11 cannot trace the question whether a device has autocast.
+    is_on = (kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(
+        kind
+    )
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
