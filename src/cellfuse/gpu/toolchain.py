@@ -3,11 +3,12 @@
 import functools
 import hashlib
 import linecache
+import math
 import re
 import subprocess
 import tempfile
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
+from triton.runtime import driver
 
 from cellfuse.gpu import interpreter, residency
 from cellfuse.gpu.emit.source import Source
+from cellfuse.gpu.residency import NotResident
 
 VERSION: str = triton.__version__
 _SIGNATURES = {
@@ -30,7 +33,6 @@ _SIGNATURES = {
     torch.int64: "*i64",
     None: "i64",
 }
-_occupancies: dict[tuple[Source, int], int] = {}  # by kernel and device
 
 
 def is_interpreting() -> bool:
@@ -45,47 +47,73 @@ def _load(source: Source) -> Any:
     module = types.ModuleType("cellfuse_generated")
     vars(module).update(tl=tl, maths=interpreter.Maths() if is_interpreting() else libdevice)
     exec(compile(source.text, name, "exec"), vars(module))
-    # Nothing is specialised on a size or on a caller's address, so no new T or B compiles again.
-    return triton.jit(
-        module.kernel, do_not_specialize=[p.name for p in source.parameters if not p.is_aligned]
-    )
+    return triton.jit(module.kernel)
 
 
-def _options(source: Source) -> dict[str, Any]:
+# The type that each pointer points to, and the positions of those that are aligned to 16 bytes. Nothing is
+# specialised on a size or on a caller's address, so no new T or B compiles again.
+_Variant = tuple[tuple[torch.dtype | None, ...], tuple[int, ...]]
+
+
+def _declared(source: Source) -> _Variant:
+    aligned = tuple(i for i, p in enumerate(source.parameters) if p.is_aligned)
+    return tuple(p.points_to for p in source.parameters), aligned
+
+
+def _compile(source: Source, variant: _Variant, target: GPUTarget) -> Any:
     # Without fusion a formula gives the same bits in every kernel, which backward's replay relies on.
-    fixed = {"num_stages": 1, "enable_fp_fusion": False, "enable_reflect_ftz": False}
-    fixed["maxnreg"] = min(255, 65536 // (32 * source.warps))  # or ptxas spills to fit more programs
-    return fixed | {"num_warps": source.warps, "launch_cooperative_grid": source.is_cooperative}
+    options = {"num_stages": 1, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options["maxnreg"] = min(255, 65536 // (32 * source.warps))  # or ptxas spills to fit more programs
+    options |= {"num_warps": source.warps, "launch_cooperative_grid": source.is_cooperative}
+    signature = {p.name: _SIGNATURES[dtype] for p, dtype in zip(source.parameters, variant[0])}
+    aligned = {(i,): [["tt.divisibility", 16]] for i in variant[1]}
+    return triton.compile(ASTSource(_load(source), signature, {}, aligned), target, options)
+
+
+class _Launcher:
+    """A source on one device. Triton's own dispatch would take several times as long as the launch."""
+
+    def __init__(self, source: Source, device: int) -> None:
+        self._source, self._device = source, device
+        self._names = [parameter.name for parameter in source.parameters]
+        self._aligned = _declared(source)[1]
+        self._loaded: dict[_Variant, tuple[Any, float]] = {}  # and how many of its programs may be launched
+
+    def __call__(self, programs: int, arguments: Mapping[str, Any]) -> None:
+        values = [arguments[name] for name in self._names]
+        variant = (
+            tuple([getattr(value, "dtype", None) for value in values]),
+            tuple([i for i in self._aligned if not values[i].data_ptr() % 16]),
+        )
+        kernel, room = self._loaded.get(variant) or self._loaded.setdefault(variant, self._load(variant))
+        if programs > room:
+            raise NotResident(f"{programs} programs must run at once, and the device has room for {room}")
+        try:
+            kernel[programs, 1, 1](*values, stream=driver.active.get_current_stream(self._device))
+        except RuntimeError as error:
+            if "too many blocks in cooperative launch" in str(error):  # Triton gives only the driver's words
+                raise NotResident(f"the driver refused to run {programs} programs at once") from error
+            raise
+
+    def _load(self, variant: _Variant) -> tuple[Any, float]:
+        kernel = _compile(self._source, variant, driver.active.get_current_target())
+        _ = kernel.run  # loads it
+        if not self._source.is_cooperative:
+            return kernel, math.inf
+        each = residency.occupancy(kernel.function, 32 * self._source.warps, kernel.metadata.shared)
+        return kernel, each * residency.multiprocessors(self._device)
+
+
+_launcher = functools.lru_cache(1024)(_Launcher)
 
 
 def launch(source: Source, programs: int, arguments: Mapping[str, Any]) -> None:
     """On the current device and stream. Raises `NotResident` if programs that meet cannot all run at once."""
-    values = [arguments[parameter.name] for parameter in source.parameters]
     if is_interpreting():
+        values = [arguments[parameter.name] for parameter in source.parameters]
         interpreter.launch(_load(source), programs, values, source.is_cooperative)
-        return
-    if source.is_cooperative and programs > (room := _room(source, values)):
-        raise residency.NotResident(
-            f"{programs} programs must run at once, and the device has room for {room}"
-        )
-    try:
-        _load(source)[(programs,)](*values, **_options(source))
-    except RuntimeError as error:
-        if "too many blocks in cooperative launch" in str(error):  # Triton passes on only the driver's words
-            raise residency.NotResident(f"the driver refused to run {programs} programs at once") from error
-        raise
-
-
-def _room(source: Source, values: Sequence[Any]) -> int:
-    """How many programs of a kernel can be resident in the current context."""
-    index = triton.runtime.driver.active.get_current_device()
-    if (source, index) not in _occupancies:
-        kernel = _load(source).warmup(*values, grid=(1,), **_options(source))
-        _ = kernel.run  # loads it
-        _occupancies[source, index] = residency.occupancy(
-            kernel.function, 32 * source.warps, kernel.metadata.shared
-        )
-    return _occupancies[source, index] * residency.multiprocessors(index)
+    else:
+        _launcher(source, driver.active.get_current_device())(programs, arguments)
 
 
 class Compiled(NamedTuple):
@@ -99,10 +127,7 @@ class Compiled(NamedTuple):
 @functools.lru_cache(256)
 def compile_for(source: Source, arch: int) -> Compiled:
     """Needs no GPU. Compiling doesn't enforce the limit on shared memory; the caller must compare."""
-    signature = {p.name: _SIGNATURES[p.points_to] for p in source.parameters}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, p in enumerate(source.parameters) if p.is_aligned}
-    target = GPUTarget("cuda", arch, 32)
-    kernel = triton.compile(ASTSource(_load(source), signature, {}, aligned), target, _options(source))
+    kernel = _compile(source, _declared(source), GPUTarget("cuda", arch, 32))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

@@ -42,7 +42,7 @@ class Watcher:
         meant = [programs, 32 * source.warps, planned.shared_bytes, source.is_cooperative, STREAM]
         meant += [value.data_ptr() if torch.is_tensor(value) else value for value in values]
         pointers = [(p, value) for p, value in zip(source.parameters, values) if p.points_to]
-        loaded = toolchain._load(source).warmup(*values, grid=(1,), **toolchain._options(source))
+        ((loaded, _),) = toolchain._launcher(source, 0)._loaded.values()
         self.launches.append(
             {
                 "seen": self._seen,
@@ -61,7 +61,7 @@ class Watcher:
     def scene(self, call, *, refuses=False, **variables):
         self.launches, self.refuses = [], refuses
         prepared._refused.clear()
-        toolchain._occupancies.clear()
+        toolchain._launcher.cache_clear()
         for name, value in (
             {"usable_multiprocessors": 0, "programs_per_multiprocessor": 1} | variables
         ).items():
