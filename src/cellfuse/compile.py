@@ -137,7 +137,8 @@ class Programs:
             tuple(i for i, pair in enumerate(zip(step.state, step.next)) if not self.moving.isdisjoint(pair)),
         )
         gradients = self._gradients(everything)
-        self.tape: Tape = {} if recompute else choose_tape(step, gradients, bool(loop.precision.saved))
+        formats = bool(loop.precision.saved), loop.precision.repeats_sums
+        self.tape: Tape = {} if recompute else choose_tape(step, gradients, *formats)
         self.tape_size = record_size(self.tape)
         targets = [store.target for store in backward_program(step, gradients, self.tape).stores]
         self.checkpointed: tuple[Node, ...] = tuple(

@@ -57,7 +57,9 @@ def for_gpu(programs: Programs) -> Programs:
 @functools.lru_cache(256)
 def _gpu_loop(loop: Loop) -> Loop:
     products = loop.precision.products
-    precision = loop.precision._replace(saved=products if products.itemsize == 2 else None)
+    precision = loop.precision._replace(
+        saved=products if products.itemsize == 2 else None, repeats_sums=False
+    )
     return Loop(segment(loop.step, through_sums=True), precision)
 
 

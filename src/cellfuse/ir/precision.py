@@ -14,6 +14,7 @@ class Precision(NamedTuple):
     products: torch.dtype  # what they round their operands to
     narrow: torch.dtype | None = None  # what large products keep their weights in, if only forward runs
     saved: torch.dtype | None = None  # what sums of products are rounded to for the tape, if they are
+    repeats_sums: bool = True  # whether every kernel adds up a sum in the same order
 
     @property
     def is_paired(self) -> bool:

@@ -21,6 +21,7 @@ from cellfuse.ir.node import REDUCTIONS, Node, Op, Pointwise, Port, Role, users,
 from cellfuse.ir.ops import OPS
 
 Tape = dict[Node, int]  # a saved value, and its offset in the record of a token
+_SUMS = (Op.SUM, Op.CUMSUM, Op.CONTRACT, Op.SCATTER)
 _MIN_DEPTH = 16
 _MIN_EXPANSION = 4  # how many times larger than its sources an expanded value is
 
@@ -67,7 +68,9 @@ def is_sum_of_products(node: Node) -> bool:
     return all(n.op is Op.MATMUL or views.unwrap(n)[0].role is Role.SHARED for n in addends)
 
 
-def choose_tape(step: Step, gradients: Program, near_products: bool = False) -> Tape:
+def choose_tape(
+    step: Step, gradients: Program, near_products: bool = False, repeats_sums: bool = True
+) -> Tape:
     forward, gradients = forward_program(step, {}), _without_markers(gradients)
     nodes = walk(forward.roots)
     known = set(nodes)
@@ -77,6 +80,11 @@ def choose_tape(step: Step, gradients: Program, near_products: bool = False) -> 
     read += [new for state, new in updates.items() if state in needed]
     large = expanded_values(nodes)
     costly = [n for n in nodes if _is_product(n) or (n.op in REDUCTIONS and n.args[0] in large)]
+    if not repeats_sums and any(node.op in _SUMS for node in nodes):
+        # Backward would look for a saved maximum among values that it may have rounded differently.
+        tests = [node for node in walk([*gradients.roots, *needed]) if node.op == "eq"]
+        sought = {views.unwrap(arg)[0] for test in tests for arg in test.args}
+        costly = [node for node in costly if not (node.op is Op.MAX and node in sought)]
     marks = tuple(node for node in walk(step.roots) if node.op is Pointwise.RECOMPUTED)
     marked = {views.unwrap(n)[0] for n in forward_program(step._replace(state=(), outputs=marks), {}).roots}
     # Nor is anything saved in a marked value's stead.
