@@ -4,6 +4,10 @@ import torch
 import torch.nn.functional as F
 from oracle import check_scan, randn, weight
 
+import cellfuse
+from cellfuse.device import observer
+from cellfuse.device.backend import LoopPlan
+
 T, B = 3, 2
 
 
@@ -54,3 +58,35 @@ def test_scatters():
 
     check_scan(step, randn(2, B, 17), randn(B, 17), backend="triton", lengths=[2, 1])
     check_scan(step, randn(2, B, 17, 2), randn(B, 17, 2), backend="triton")
+
+
+def test_slabs_that_fill_several_tiles():
+    keys, w = randn(B, 3, 5, 20), weight(20, 20)
+
+    def step(x, h):
+        z = (keys + (h @ w)[:, None, None]).tanh()
+        along_each_axis = (
+            z.sum(3).cumsum(2).sin().sum((1, 2))[:, None],
+            z.amax(2).sum(1),
+            z.cumsum(1).mean((1, 2)),
+        )
+        return x + sum(along_each_axis) / 9
+
+    check_scan(step, randn(2, B, 20), randn(B, 20), (keys, w), backend="triton")
+
+
+def test_a_maximum_over_values_that_depend_on_a_sum_is_not_saved():
+    """Two kernels may add up in different orders, and backward would then not find it among them."""
+    keys, h, xs = randn(B, 30, 8), randn(B, 30), randn(2, B, 30)
+
+    def saved(centre):
+        def step(x, h):
+            return x + ((h - centre(h))[..., None] + keys).tanh().amax(-1)
+
+        check_scan(step, xs, h, keys, backend="triton")
+        with observer.listening() as events:
+            cellfuse.scan(step, xs, h, backend="triton", strict=True)
+        job = next(event.job for event in events if isinstance(event, LoopPlan))
+        return [node.op for node in job.programs.tape]
+
+    assert saved(lambda h: h.mean(1, keepdim=True)) == [] and saved(lambda h: h[:, :1]) == ["max"]

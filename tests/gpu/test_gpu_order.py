@@ -48,6 +48,33 @@ def test_one_member_needs_only_a_barrier_of_its_threads():
     assert step.count("tl.debug_barrier()") == 1 and "wait" not in step and "x = load(xs + position)" in step
 
 
+def test_loads_come_first_after_a_barrier():
+    step = [touch("store(r + position)", "r", period=2)]
+    for name in "ab":
+        step += [touch(f"{name} = load(r + position)", "r", period=2), touch(f"store({name}s, {name})", name)]
+    assert [line[:4] for line in ordered(step, members=1)[1] if "barrier" not in line][1:3] == [
+        "a = ",
+        "b = ",
+    ]
+    assert [line[:4] for line in ordered(step, members=1, room=8)[1] if "barrier" not in line][1:3] == [
+        "a = ",
+        "stor",
+    ]
+
+
+def test_a_program_does_not_wait_for_a_load_before_it_arrives():
+    """The load of `g` must precede a later store, but another barrier sees to that."""
+    step = [
+        touch("g = load(gs + position)", "g", None, period=2),
+        touch("h = load(hs + position)", "h", None, period=2),
+        touch("store(gs + position + 1, g + h)", "g", shift=1, period=2),
+        touch("k = load(gs + position + 1)", "g", None, shift=1, period=2, phase=1),
+        touch("store(hs + position + 1, k)", "h", shift=1, period=2, phase=1),
+    ]
+    lines = ordered(step)[1]
+    assert [lines[i - 1][:5] for i, line in enumerate(lines) if line == "arrive"] == ["store"] * 2
+
+
 def test_a_record_that_every_step_reuses_costs_a_second_barrier():
     def exchange(period):
         store = touch("store(g + position)", "g", period=period)

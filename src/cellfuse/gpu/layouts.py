@@ -50,6 +50,7 @@ class Layout(NamedTuple):
     members: int
     warps: int
     keeps: Keep = Keep.SUMS
+    rows: int = TILE_ROWS  # of a team
 
     @property
     def is_resident(self) -> bool:
@@ -63,7 +64,7 @@ class Layout(NamedTuple):
     @property
     def own_rows(self) -> int:
         """How many of a tile's rows one member takes in a phase that needs whole rows."""
-        return power_of_two(-(-TILE_ROWS // self.members))
+        return power_of_two(-(-self.rows // self.members))
 
 
 def power_of_two(size: int) -> int:

@@ -12,7 +12,7 @@ from cellfuse.gpu.emit.products import ProductEmitter
 from cellfuse.gpu.emit.source import Source, Statement
 from cellfuse.gpu.emit.sweeps import Carried, SweepEmitter, rounded
 from cellfuse.gpu.emit.tiles import Registers, Share, Tile
-from cellfuse.gpu.layouts import TILE_ROWS, Keep, Layout, gate_groups, segments
+from cellfuse.gpu.layouts import Keep, Layout, gate_groups, segments
 from cellfuse.ir import views
 from cellfuse.ir.graph import Next
 from cellfuse.ir.node import Node, Role, Window
@@ -79,18 +79,18 @@ class _LoopEmitter:
         out.line(f"program = tl.program_id(0) + {out.parameter('first_program')}")
         out.line(f"member = (program % {members}).to(tl.int32)")
         out.line(f"team = program // {members}")
-        out.line(f"row = team * {TILE_ROWS} + tl.arange(0, {TILE_ROWS})[:, None]")
+        out.line(f"row = team * {layout.rows} + tl.arange(0, {layout.rows})[:, None]")
         out.line(f"valid = row < {count}")
         if members > 1 and any(phase.width is None for phase in self.stage.phases):
             out.line(f"place = member * {own} + tl.arange(0, {own})[:, None]")
-            out.line(f"own_row = team * {TILE_ROWS} + place")
-            out.line(f"own_valid = (place < {TILE_ROWS}) & (own_row < {count})")
+            out.line(f"own_row = team * {layout.rows} + place")
+            out.line(f"own_valid = (place < {layout.rows}) & (own_row < {count})")
 
     def _share(self, phase: Phase, position: str) -> Share:
         layout = self.layout
         if phase.width is None and layout.members > 1:
             return Share(self.out, Rows(layout.own_rows, "own_row", position, "own_valid"), 1, layout.warps)
-        rows = Rows(TILE_ROWS, "row", position, "valid")
+        rows = Rows(layout.rows, "row", position, "valid")
         return Share(self.out, rows, layout.members, layout.warps, layout.units(1), phase.width is not None)
 
     def _writes(self, position: str) -> Iterator[tuple[Write, Share]]:
@@ -156,7 +156,7 @@ class _LoopEmitter:
             key = write.into.of if isinstance(write.into, Next) else write.into
             if with_states if isinstance(key, Node) else key in self.carried:
                 shape = write.value.shape
-                with share.outer_loops(shape) as indices, share.inner_loop(shape, indices) as tile:
+                with share.outer_loops(shape) as slabs, share.inner_loop(shape, slabs) as tile:
                     yield key, tile, write.window  # type: ignore[misc]
 
     def enter(self) -> None:

@@ -21,6 +21,7 @@ from cellfuse.gpu.emit.source import NAME, Access, Statement
 
 ARRIVE, WAIT = Statement(["arrive"]), Statement(["wait"])  # for the caller to write out
 BLOCK_BARRIER = Statement(["tl.debug_barrier()"])
+_BARRIERS = (ARRIVE, WAIT, BLOCK_BARRIER)
 _HORIZON = 2  # steps, after which every record has been used again, or never will be
 
 
@@ -81,7 +82,29 @@ def order_loop(
         end = len(first.names)
     step[end:end] = ahead
     before = with_block_barriers(before) + [BLOCK_BARRIER] * bool(entry)
-    return Ordered(before + first.statements, with_block_barriers(step, repeats=True))
+    step = _loads_first(with_block_barriers(step, repeats=True), mutable, ahead, room)
+    return Ordered(before + first.statements, step)
+
+
+def _loads_first(
+    step: list[Statement], mutable: set[str], ahead: list[Statement], room: int
+) -> list[Statement]:
+    """After each barrier, up to `room` bytes are asked for at once.
+
+    The compiler moves no load past a store or a product, so each would wait for memory in its turn.
+    """
+    ordered: list[Statement] = []
+    for is_barrier, group in itertools.groupby(step, _BARRIERS.__contains__):
+        run, loads, late, left = [*group], [], set(mutable), room
+        for own in [] if is_barrier else run:
+            is_free = len(own.lines) == 1 and late.isdisjoint(own.uses | own.defines) and own not in ahead
+            if is_free and own.is_load and (left := left - own.accesses[0].size) >= 0:
+                loads.append(own)
+            if own.accesses or not is_free:
+                late |= own.defines
+        first = _with_sources(loads, run)
+        ordered += [*(own for own in run if own in first), *_without(run, first)]
+    return ordered
 
 
 def _without(statements: list[Statement], others: Collection[Statement]) -> list[Statement]:
@@ -167,9 +190,14 @@ def _fewest_barriers(hazards: Collection[_Hazard], length: int, given: Collectio
 
 
 def _with_team_barriers(step: list[Statement], hazards: list[_Hazard]) -> list[Statement]:
-    waits, exposed = _fewest_barriers(hazards, len(step)), {hazard.earlier % len(step) for hazard in hazards}
-    # A program arrives after the last statement that another may have to wait for.
-    arrivals = {min(exposed | waits, key=lambda time: (wait - 1 - time) % len(step)) for wait in waits}
+    length = len(step)
+    waits = _fewest_barriers(hazards, length)
+    # A program arrives after the last statement that another has to wait for, or else after the wait before.
+    leads = {wait: min((wait - 1 - other) % length + 1 for other in waits) for wait in waits}
+    for earlier, later, _ in hazards:
+        wait = min(waits, key=lambda time: (later - time) % length)
+        leads[wait] = min(leads[wait], later - (later - wait) % length - earlier)
+    arrivals = {(wait - lead) % length for wait, lead in leads.items()}
     return [
         own
         for time, statement in enumerate(step)
@@ -197,7 +225,7 @@ def _deferred(step: list[Statement], mutable: set[str], members: int) -> list[St
 
 def with_block_barriers(statements: list[Statement], repeats: bool = False) -> list[Statement]:
     """The threads of a program meet between a store and any other access of the same elements."""
-    given = [time for time, own in enumerate(statements) if own in (ARRIVE, WAIT, BLOCK_BARRIER)]
+    given = [time for time, own in enumerate(statements) if own in _BARRIERS]
     barriers = _fewest_barriers([*_hazards(statements, 1, _HORIZON * repeats)], len(statements), given)
     return [
         own for time, one in enumerate(statements) for own in (*[BLOCK_BARRIER] * (time in barriers), one)

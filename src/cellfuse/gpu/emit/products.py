@@ -10,7 +10,7 @@ import torch
 
 from cellfuse.gpu.emit.memory import Memory, Span
 from cellfuse.gpu.emit.tiles import Registers, Tile
-from cellfuse.gpu.layouts import TILE_ROWS, Keep, Layout, power_of_two
+from cellfuse.gpu.layouts import Keep, Layout, power_of_two
 from cellfuse.ir import build, views
 from cellfuse.schedule.stages import Product
 
@@ -29,7 +29,7 @@ class ProductEmitter:
             layout,
             tile,
         )
-        self.gates = power_of_two(len(product.parts))
+        self.rows, self.gates = layout.rows, power_of_two(len(product.parts))
         self.columns = tile.units * self.gates
         design = memory.design
         self.is_tf32 = design.gpu.allows_tf32 and design.precision.products is torch.float32
@@ -90,7 +90,7 @@ class ProductEmitter:
     def emit(self, registers: Registers, repeat: str) -> list[str]:
         """The results for this member's units, one [rows, units] tile for each part."""
         out, held = self.out, self._held
-        shape = (self.splits, TILE_ROWS, self.columns)[self.splits == 1 :]
+        shape = (self.splits, self.rows, self.columns)[self.splits == 1 :]
         total = out.let(f"tl.zeros({shape}, {self.memory.real})", "z")
         for i in range(0, len(held), _DOTS_IN_FLIGHT):
             # ptxas fetches the operands of all dots in a basic block first, and would spill those of many.
@@ -102,7 +102,7 @@ class ProductEmitter:
                 self._dot(total, self._left(term, start, registers, repeat), self._weights(term, start))
         if self.splits > 1:
             # `tl.sum` would leave every warp with all sums. This way each thread adds up its own.
-            flat = f"tl.reshape(tl.permute({total}, (1, 2, 0)), ({TILE_ROWS}, {self.columns * self.splits}))"
+            flat = f"tl.reshape(tl.permute({total}, (1, 2, 0)), ({self.rows}, {self.columns * self.splits}))"
             total = out.let(" + ".join(self._dealt(out.let(flat), self.columns, self.splits)))
         elif self.gates == 1:
             # This ends the tensor cores' layout, to which Triton would convert all that the step loads.
@@ -152,6 +152,6 @@ class ProductEmitter:
         """`count` tiles of that width. Column c of `tile` goes to number c % count."""
         if count == 1:
             return [tile]
-        pairs = self.out.let(f"tl.split(tl.reshape({tile}, ({TILE_ROWS}, {width * count // 2}, 2)))")
+        pairs = self.out.let(f"tl.split(tl.reshape({tile}, ({self.rows}, {width * count // 2}, 2)))")
         even, odd = (self._dealt(self.out.let(f"{pairs}[{i}]"), width, count // 2) for i in (0, 1))
         return [own for pair in zip(even, odd) for own in pair]

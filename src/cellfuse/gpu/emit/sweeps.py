@@ -1,5 +1,6 @@
 """Emit a sweep for a tile of rows: a loop nest whose innermost axis runs in blocks."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from cellfuse.gpu.emit.source import Writer, literal
 from cellfuse.gpu.emit.tiles import Registers, Share, Tile
 from cellfuse.ir import randomness, views
 from cellfuse.ir.graph import Next
-from cellfuse.ir.node import Node, Op, Pointwise, Window
+from cellfuse.ir.node import Node, Op, Pointwise, Shape, Window
 from cellfuse.schedule.stages import Sweep, Total, Write
 
 _BY_LIBDEVICE = """exp expm1 log log1p tanh erf erfc sqrt floor ceil trunc
@@ -62,22 +63,22 @@ class SweepEmitter:
 
     def emit(self) -> None:
         sweep, share = self.sweep, self.share
-        with share.outer_loops(sweep.shape) as indices:
+        with share.outer_loops(sweep.shape, _stacked_axes(sweep)) as slabs:
             for write in sweep.writes:
-                if write.axis == len(indices) and not share.is_whole(sweep.shape):
-                    self.running[write] = self._constant(write.neutral, 1)
-                elif 0 <= write.axis < len(indices):
+                if write.axis == len(slabs.indices) and not share.is_whole(sweep.shape):
+                    self.running[write] = self._constant(write.neutral, (*slabs.shape, self.rows.height, 1))
+                elif 0 <= write.axis < len(slabs.indices):
                     self.out.line("tl.debug_barrier()")  # it reads what the last round stored
-            with share.inner_loop(sweep.shape, indices) as tile:
+            with share.inner_loop(sweep.shape, slabs) as tile:
                 self._emit_tile(tile)
             for write, total in self.running.items():
                 if write.combine is not Op.CUMSUM:
                     self._reduced(write, tile, total)
 
-    def _constant(self, number: float, count: int) -> str:
+    def _constant(self, number: float, sizes: Shape) -> str:
         if self.memory.design.precision.compute is torch.float32:
             number = torch.tensor(number, dtype=torch.float64, device="cpu").float().item()
-        return self.out.let(f"tl.full(({self.rows.height}, {count}), {literal(number)}, {self.memory.real})")
+        return self.out.let(f"tl.full({sizes}, {literal(number)}, {self.memory.real})")
 
     def _define(self, node: Node, tile: Tile, value: str) -> None:
         self.values[node] = value
@@ -86,7 +87,7 @@ class SweepEmitter:
 
     def _value_of(self, node: Node, tile: Tile) -> str:
         if node.number is not None:
-            return self._constant(node.number, tile.units)
+            return self._constant(node.number, tile.sizes)
         if node not in self.values:
             base, window = views.unwrap(node)
             value = self.registers.get(node, self.share) if tile.is_whole else None
@@ -96,8 +97,9 @@ class SweepEmitter:
             if not base.shape or (is_repeated and tile.units == self.share.count(base.size)):
                 value = value or self.registers.get(base, self.share)
             if not (value and base is node):
+                value = f"{value}[None, :, :]" if value and tile.slabs.axes else value
                 value = value or self.memory.load(base, tile.span(window))
-                value = self.out.let(f"tl.broadcast_to({value}, ({self.rows.height}, {tile.units}))")
+                value = self.out.let(f"tl.broadcast_to({value}, {tile.sizes})")
             self._define(node, tile, value)
         return self.values[node]
 
@@ -112,7 +114,7 @@ class SweepEmitter:
             if node.op is Op.RANDOM:
                 value = self._uniform(node, tile)
             elif node.op is Op.IOTA:
-                value = out.let(f"{self._constant(0, tile.units)} + {tile.unit}.to({memory.real})")
+                value = out.let(f"{self._constant(0, tile.sizes)} + {tile.unit}.to({memory.real})")
             else:
                 operands = [self._value_of(arg, tile) for arg in node.args]
                 formulas = OPS | _ROUNDED if memory.real == "tl.float32" else OPS
@@ -137,12 +139,10 @@ class SweepEmitter:
         out, total = self.out, self.running.get(write)
         if tile.inside:
             value = out.let(f"tl.where({tile.inside}, {value}, {literal(write.neutral)})")
-        part = f"tl.sum({value}, 1)[:, None]"
-        if write.combine is Op.MAX:  # `tl.max` would drop a NaN
-            nans = out.let(f"tl.sum(tl.where({value} != {value}, {value}, 0.0), 1)[:, None]")
-            part = f"tl.max({value}, 1)[:, None] + {nans}"
+        axis = len(tile.sizes) - 1
+        part = self._folded(write, value, f"{axis}, keep_dims=True")
         if write.combine is Op.CUMSUM:
-            prefixes = out.let(f"{total} + tl.cumsum({value}, 1)" if total else f"tl.cumsum({value}, 1)")
+            prefixes = out.let(f"{total} + " * bool(total) + f"tl.cumsum({value}, {axis})")
             self._define(write.into, tile, prefixes)  # type: ignore[arg-type]
             self.memory.store(write.into, tile.span(write.window), prefixes)
         if total:
@@ -150,19 +150,29 @@ class SweepEmitter:
         elif write.combine is not Op.CUMSUM:
             self._reduced(write, tile, out.let(part))
 
+    def _folded(self, write: Write, value: str, axis: str) -> str:
+        if write.combine is not Op.MAX:
+            return f"tl.sum({value}, {axis})"
+        nans = self.out.let(f"tl.sum(tl.where({value} != {value}, {value}, 0.0), {axis})")
+        return f"tl.max({value}, {axis}) + {nans}"  # `tl.max` alone would drop a NaN
+
     def _reduced(self, write: Write, tile: Tile, total: str) -> None:
         if not tile.indices:
             self.registers.set(write.into, self.share, total)  # type: ignore[arg-type]
         self.memory.store(write.into, tile.span(write.window, is_reduced=True), total)
 
     def _write(self, write: Write, tile: Tile, value: str) -> None:
-        out, memory, into, span = self.out, self.memory, write.into, tile.span(write.window)
+        out, memory, into = self.out, self.memory, write.into
+        if write.axis in tile.slabs.axes:
+            value = out.let(f"tl.where({tile.slabs.inside}, {value}, {literal(write.neutral)})")
+            value, tile = out.let(self._folded(write, value, "0")), tile.first_slab()
+        span = tile.span(write.window)
         if write.combine is Pointwise.ADD and not isinstance(into, Total):
             if not tile.is_whole and sum(other.into == into for other in self.sweep.writes) > 1:
                 out.line("tl.debug_barrier()")  # another thread may be adding to these through another window
             span = span._replace(rows=self.rows._replace(valid=memory.live(self.rows)))
             value = out.let(f"{memory.load(into, span)} + {value}")
-        elif write.axis >= 0:
+        elif write.axis >= 0 and tile.indices[write.axis] != "0":
             later = f"({tile.indices[write.axis]} > 0)"
             before = span.only(later)._replace(offset=span.offset - write.window.strides[write.axis])
             value = out.let(
@@ -179,6 +189,21 @@ class SweepEmitter:
         low, high, time, row, element = (_Word(out, out.let(f"({word}).to(tl.uint32)")) for word in words)
         bits = randomness.bits(*randomness.keys(low, high, node.attr.stream, time, row), element)
         return out.let(f"{bits.name}.to({self.memory.real}) * {2.0**-randomness.BITS!r}")
+
+
+def _stacked_axes(sweep: Sweep) -> list[int]:
+    """The outer axes along which a tile may have several indices. No two of those may write one element."""
+    outer = range(len(sweep.shape) - 1)
+    windows = [write.window for write in sweep.writes if write.axis < 0]
+    if any(0 in window.strides or views.overlaps(sweep.shape, window) for window in windows):
+        return []
+    scanned = {write.axis for write in sweep.writes if write.combine is Op.CUMSUM}
+    reduced = {write.axis for write in sweep.writes if write.axis in outer} - scanned
+    free = [axis for axis in outer if axis not in scanned | reduced]
+    return max(
+        [free, *([axis] for axis in sorted(reduced))],
+        key=lambda axes: math.prod(sweep.shape[i] for i in axes),
+    )
 
 
 def _combined(write: Write, earlier: str, value: str) -> str:

@@ -18,7 +18,7 @@ from cellfuse.gpu.emit.memory import ALIGNED
 from cellfuse.gpu.emit.source import Source
 from cellfuse.gpu.launch.faults import faults_of
 from cellfuse.gpu.launch.products import Launch, Products, SharedGradients
-from cellfuse.gpu.layouts import TILE_ROWS, Gpu, Layout
+from cellfuse.gpu.layouts import Gpu, Layout
 from cellfuse.ir.graph import Gradient
 from cellfuse.ir.node import Node, Role
 from cellfuse.schedule.stages import Stage
@@ -163,7 +163,7 @@ class Pass:
             self.arguments[key + ALIGNED] = self.arguments[key]
         carrying = [stage for stage in self.kernels.loops if not (given and stage.direction > 0)]
         self.new("between", (rows, sum(node.size for stage in carrying for node in stage.carries)), name)
-        self._teams = -(-rows // TILE_ROWS)
+        self._teams = -(-rows // job.layout.rows)
         self._meeting = [stage for stage, own in self.kernels.loops.items() if own.steps[0].is_cooperative]
         if self._meeting:
             # The first word tells of a time-out. It is cleared with the rest, so each call has its own.

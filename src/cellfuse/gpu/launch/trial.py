@@ -80,7 +80,7 @@ def _filling(gpu: Gpu, programs: Programs, layout: Layout) -> Extent:
     """A program for every multiprocessor and then part of a tile, as far as the reference's memory allows."""
     nodes = [n for n in walk(programs.loop.step.roots) if n.op is not Op.VIEW and n.role is not Role.SHARED]
     tokens = _MAX_VALUES // max(sum(node.size for node in nodes), 1)
-    rows = max(min(gpu.multiprocessors // layout.members * TILE_ROWS + 3, tokens // _STEPS), _FEW_ROWS)
+    rows = max(min(gpu.multiprocessors // layout.members * layout.rows + 3, tokens // _STEPS), _FEW_ROWS)
     return Extent(max(min(_STEPS, tokens // rows), _FEW_STEPS), rows, 2)
 
 
