@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cellfuse.schedule.stages import Phase, Product, Schedule, Stage
 
-TILE_ROWS = 16  # the fewest that tensor cores take
+TILE_ROWS = 16  # the most in a tile. Tensor cores take as long over fewer
 MAX_GATES = 4  # in one wide product
 _TILE_SHARE = 0.25  # of the registers, for the sums of one product
 _WEIGHT_SHARE = 0.85  # of the shared memory, which all of them pass through
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
     members: int
     warps: int
     keeps: Keep = Keep.SUMS
-    rows: int = TILE_ROWS  # of a team
+    rows: int = TILE_ROWS  # of a tile
 
     @property
     def is_resident(self) -> bool:
@@ -92,9 +92,12 @@ def _groups(phase: Phase) -> list[tuple[int, int]]:
 
 
 def candidates(
-    schedules: Sequence[Schedule], gpu: Gpu, weight_bytes: int, algorithm: str
+    schedules: Sequence[Schedule], gpu: Gpu, weight_bytes: int, algorithm: str, batch: int | None = None
 ) -> Iterator[Layout | str]:
-    """Layouts worth compiling, best first, and between them the reasons why others are not."""
+    """Layouts worth compiling, best first, and between them the reasons why others are not.
+
+    With a `batch`, tiles have as few of its rows as still lets all programs run at once.
+    """
     loops = [stage for schedule in schedules for stage in schedule.stages if stage.direction]
     widest = max((phase.width or 1 for stage in loops for phase in stage.phases), default=1)
     room = int(gpu.shared_bytes * _WEIGHT_SHARE)
@@ -104,7 +107,7 @@ def candidates(
             return f"{layout.members} programs outnumber the {gpu.multiprocessors} multiprocessors"
         for phase in (phase for stage in loops for phase in stage.phases):
             gates = max((gates for gates, _ in _groups(phase)), default=1)
-            if gates * layout.units(phase.width or 1) * TILE_ROWS > gpu.registers * _TILE_SHARE:
+            if gates * layout.units(phase.width or 1) * layout.rows > gpu.registers * _TILE_SHARE:
                 return f"a width of {phase.width} is too much for {layout.members} program(s)"
         if held(layout) > room:
             return f"a program would hold {held(layout):,} bytes of weights, and has room for {room:,}"
@@ -116,16 +119,20 @@ def candidates(
 
         return max((sum(map(count, stage.phases)) for stage in loops), default=0) * weight_bytes
 
+    def height(members: int) -> int:
+        teams = max(gpu.multiprocessors // members, 1)
+        return min(power_of_two(-(-batch // teams)), TILE_ROWS) if batch else TILE_ROWS
+
     for name, counts in (
         ("small_h", [1]),
         ("persistent", [-(-widest // units) for units in (16, 8, 32, 64)]),
     ):
         if algorithm not in ("auto", name):
             continue
-        layouts = [Layout(name, members, warps=8) for members in dict.fromkeys(counts)]
+        layouts = [Layout(name, members, warps=8, rows=height(members)) for members in dict.fromkeys(counts)]
         fitting = [layout for layout in layouts if problem(layout) is None]
         for layout in fitting:
-            is_roomy = layout.units(widest) * TILE_ROWS <= _ROOMY * 32 * layout.warps
+            is_roomy = layout.units(widest) * layout.rows <= _ROOMY * 32 * layout.warps
             if is_roomy and weight_bytes == 2 and 0 < held(layout) <= 4 * gpu.registers * _REGISTER_SHARE:
                 yield layout._replace(keeps=Keep.WEIGHTS)
             yield from [layout] * is_roomy

@@ -1,16 +1,20 @@
 """Choose a layout by compiling it: spills and shared memory vary too much to be predicted."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from cellfuse.compile import Given, Programs
 from cellfuse.errors import Refusal
 from cellfuse.gpu.design import design_of
 from cellfuse.gpu.emit.kernels import Kernels, emit_kernels
-from cellfuse.gpu.layouts import Gpu, Layout, candidates
+from cellfuse.gpu.layouts import Gpu, Keep, Layout, candidates
 
 _KEPT = ("the state", "state and sums", "state, sums and weights")
+_RESIDENT_RIVALS = 3
 
 
 class Choice(NamedTuple):
@@ -23,15 +27,17 @@ def kernels_of(gpu: Gpu, programs: Programs, given: Given | None, layout: Layout
     return emit_kernels(design_of(gpu, programs, given), layout)
 
 
-def layouts_of(gpu: Gpu, programs: Programs, algorithm: str) -> Iterator[Layout | str]:
+def layouts_of(
+    gpu: Gpu, programs: Programs, algorithm: str, batch: int | None = None
+) -> Iterator[Layout | str]:
     """Those worth compiling, best first, and between them the reasons why others are not."""
     schedules = [design_of(gpu, programs, given).schedule for given in programs.passes]
-    return candidates(schedules, gpu, programs.loop.precision.products.itemsize, algorithm)
+    return candidates(schedules, gpu, programs.loop.precision.products.itemsize, algorithm, batch)
 
 
 def label_of(layout: Layout) -> str:
-    label = f"{layout.algorithm}, {layout.members} program(s) of {layout.warps} warps for each 16 rows"
-    return f"{label}, {_KEPT[layout.keeps]} in registers"
+    label = f"{layout.algorithm}, {layout.members} program(s) of {layout.warps} warps"
+    return f"{label} for each {layout.rows} row(s), {_KEPT[layout.keeps]} in registers"
 
 
 @functools.lru_cache(512)
@@ -55,16 +61,29 @@ def choose(gpu: Gpu, programs: Programs, algorithm: str) -> Choice:
 
 
 @functools.lru_cache(512)
-def rivals(gpu: Gpu, programs: Programs, algorithm: str) -> tuple[Layout, ...]:
-    """The layouts that are worth timing: the static choice, and then those that fit of the next few."""
+def rivals(gpu: Gpu, programs: Programs, algorithm: str, batch: int) -> tuple[Layout, ...]:
+    """The layouts that are worth timing: the static choice, and then a few that fit and suit the batch."""
     chosen = choose(gpu, programs, algorithm).layout
-    layouts = [layout for layout in layouts_of(gpu, programs, algorithm) if isinstance(layout, Layout)]
-    # Of two that differ only in what they keep in registers, the first is never the slower if it fits.
-    later = [own for own in layouts[layouts.index(chosen) + 1 :] if own[:3] != chosen[:3]]
-    later = [own for i, own in enumerate(later) if not i or own[:3] != later[i - 1][:3]]
+    layouts = [own for own in layouts_of(gpu, programs, algorithm, batch) if isinstance(own, Layout)]
+    # Of those that differ only in what they keep in registers, the first that fits is never the slower.
+    families = [[*own] for key, own in itertools.groupby(layouts, _family) if key != _family(chosen)]
     # Each takes seconds to compile. `standard` may win where the teams would take many turns.
-    few = dict.fromkeys([*later[:2], *[layout for layout in later if not layout.is_resident][:1]])
-    return chosen, *(layout for layout in few if not _problem(gpu, programs, layout)[0])
+    few = [own for own in families if own[0].is_resident][:_RESIDENT_RIVALS]
+    if batch * chosen.members > gpu.multiprocessors * chosen.rows or not few:
+        few += [own for own in families if not own[0].is_resident][:1]
+
+    def first_fitting(family: list[Layout]) -> Layout | None:
+        return next((own for own in family if not _problem(gpu, programs, own)[0]), None)
+
+    for layout, given in itertools.product(itertools.chain(*few), programs.passes):
+        with contextlib.suppress(Exception):  # `_problem` will meet it again
+            kernels_of(gpu, programs, given, layout)  # so that the threads only compile
+    with ThreadPoolExecutor() as pool:
+        return chosen, *filter(None, pool.map(first_fitting, few))
+
+
+def _family(layout: Layout) -> Layout:
+    return layout._replace(keeps=Keep.STATE)
 
 
 def _problem(gpu: Gpu, programs: Programs, layout: Layout) -> tuple[str | None, bool]:

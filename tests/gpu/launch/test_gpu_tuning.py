@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from oracle import assert_matches, check_module, randn, run_torch, stock
+from oracle import assert_matches, check_module, check_scan, randn, run_torch, stock
 
 import cellfuse
-from cellfuse.gpu import toolchain
+from cellfuse.gpu import planner, toolchain
 from cellfuse.gpu.launch import driver, prepared, trial, tuning
-from cellfuse.gpu.layouts import NAMED
+from cellfuse.gpu.layouts import NAMED, Layout
 from cellfuse.gpu.residency import NotResident
 
 T, B, I, H = 2, 2, 3, 18
@@ -49,15 +49,30 @@ def test_the_quickest_serves_forward_and_backward_and_is_remembered(timed, used)
     layouts = timed[1]
     check_module(rnn(), randn(T, B, I))
     assert used == ["persistent"] * 2
-    assert {layout.algorithm for layout in layouts} == {"small_h", "persistent", "standard"} and len(
-        layouts
-    ) <= 4
+    # The static choice, and then tiles of one row, as the device has room for so many programs.
+    assert [(layout.members, layout.rows) for layout in layouts] == [(1, 16), (1, 1), (2, 1), (3, 1)]
     layouts.clear()
     tuning._winners.clear()  # as in a new process
-    rnn()(randn(T + 1, B + 1, I))
+    rnn()(randn(T + 1, B, I))
     assert used[2:] == ["persistent"] and not layouts
-    rnn()(randn(T, 17, I))
+    rnn()(randn(T, 3, I))
     assert layouts
+
+
+def test_standard_is_timed_where_teams_would_take_turns(timed, monkeypatch):
+    monkeypatch.setitem(NAMED, "sm_80", NAMED["sm_80"]._replace(multiprocessors=1))
+    monkeypatch.setattr(toolchain, "launch", lambda *_: None)
+    rnn()(randn(T, 17, I))
+    assert timed[1][-1].algorithm == "standard" and {layout.rows for layout in timed[1]} == {16}
+
+
+@pytest.mark.parametrize(("members", "rows"), [(1, 1), (1, 4), (2, 2), (3, 8)])
+def test_tiles_of_few_rows(members, rows, monkeypatch):
+    layout = Layout("persistent", members, 8, rows=rows)
+    monkeypatch.setattr(planner, "choose", lambda *_: planner.Choice(layout, ()))
+    cell = cellfuse.cells.LayerNormGRU(I, H, dtype=torch.float64)
+    lengths = [T] * rows + [1]
+    check_scan(cell, randn(T, rows + 1, I), randn(rows + 1, H), cell, backend="triton", lengths=lengths)
 
 
 def test_the_static_choice_stays_without_a_clear_gain(timed, used):
@@ -78,7 +93,7 @@ def test_each_rival_really_runs_and_one_that_fails_is_passed_over(monkeypatch, u
     monkeypatch.setattr(tuning, "is_on", lambda _: True)
     refuse_cooperative_launches(monkeypatch)
     check_module(rnn(), randn(1, B, I))
-    assert used.count("standard") >= 4 and used.count("small_h") >= 4 and "persistent" in used[:-2]
+    assert used.count("small_h") >= 8 and "persistent" in used[:-2]
     assert used[-1] == used[-2] != "persistent"
 
 

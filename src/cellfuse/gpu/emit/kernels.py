@@ -1,5 +1,6 @@
 """All the generated kernels of one pass under one layout, and the arrays that they share."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cellfuse.gpu.design import Design
@@ -21,7 +22,8 @@ class TokenKernel(NamedTuple):
     tokens: int  # of each program
 
 
-class Kernels(NamedTuple):
+@dataclass(eq=False)
+class Kernels:
     design: Design
     places: Places
     loops: dict[Stage, LoopKernels]

@@ -1,5 +1,6 @@
 """Take one pass, forward or backward, through its blocks of steps. Nothing here waits for the device."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,13 @@ from cellfuse.device import workspace
 from cellfuse.device.network import Tensors
 from cellfuse.device.timeline import Timeline
 from cellfuse.gpu import planner
+from cellfuse.gpu.design import Design
 from cellfuse.gpu.emit import auxiliary, loops
 from cellfuse.gpu.emit.memory import ALIGNED
 from cellfuse.gpu.emit.source import Source
 from cellfuse.gpu.launch.faults import faults_of
-from cellfuse.gpu.launch.products import Launch, Products, SharedGradients
+from cellfuse.gpu.launch.gradients import Launch, SharedGradients
+from cellfuse.gpu.launch.products import Products
 from cellfuse.gpu.layouts import Gpu, Layout
 from cellfuse.ir.graph import Gradient
 from cellfuse.ir.node import Node, Role
@@ -32,6 +35,20 @@ def _launch(source: Source, programs: int, arguments: Mapping[str, Any]) -> None
     from cellfuse.gpu import toolchain
 
     toolchain.launch(source, programs, arguments)
+
+
+@functools.lru_cache(512)
+def _token_bytes(gpu: Gpu, programs: Programs, layout: Layout) -> int:
+    arrays = [planner.kernels_of(gpu, programs, given, layout).places.arrays for given in programs.passes]
+    return max(sum(own[name].record * own[name].dtype.itemsize for name in _OF_TOKENS) for own in arrays)
+
+
+@functools.lru_cache(512)
+def _gradient_targets(design: Design) -> list[Node]:
+    """The inputs whose gradients the kernels or the GEMMs write, other than shared ones."""
+    written = [into for _, phase in design.schedule.phases() for into, _ in phase.writes()]
+    targets = [into.of for into in written if isinstance(into, Gradient)]
+    return [*dict.fromkeys([*targets, *design.gemms.gradients.values()])]
 
 
 class Job(NamedTuple):
@@ -59,14 +76,10 @@ class Job(NamedTuple):
         device: torch.device,
     ) -> "Job":
         steps, rows = timeline.steps, timeline.rows
-        arrays = [planner.kernels_of(gpu, programs, given, layout).places.arrays for given in programs.passes]
-        token_bytes = max(
-            sum(own[name].record * own[name].dtype.itemsize for name in _OF_TOKENS) for own in arrays
-        )
         most = math.isqrt(steps - 1) + 1 if recompute == "sqrt" else steps
         if recompute is True:
             most = max(-(-steps // _RECOMPUTE_BLOCKS), 4)
-        size = max(1, min(steps, most, BLOCK_BYTES // max(token_bytes * rows, 1)))
+        size = max(1, min(steps, most, BLOCK_BYTES // max(_token_bytes(gpu, programs, layout) * rows, 1)))
         lengths = timeline.lengths_on(device) if timeline.has_padding else None
         return Job(gpu, programs, layout, steps, rows, size, lengths, reverse, device)
 
@@ -106,10 +119,8 @@ def backward(
     step, design = loop.step, run.design
     run.arguments |= dict(zip((*design.tapes, "checkpoints"), saved))
     run.arguments |= {f"output_grad{i}": grads[i] for i in given.outputs}
-    written = [into for _, phase in design.schedule.phases() for into, _ in phase.writes()]
-    targets = [into.of for into in written if isinstance(into, Gradient)] + [*design.gemms.gradients.values()]
     gradients: dict[Node, Tensor] = {}
-    for node in dict.fromkeys(targets):
+    for node in _gradient_targets(design):
         like = run.arguments[f"input{node.attr.number}"]
         gradient = run.new(f"gradient{node.attr.number}", like.shape, "input gradient", like.dtype)
         gradients[node] = gradient if node.role is Role.TOKEN else gradient.zero_()
@@ -138,7 +149,7 @@ class Pass:
         self.job, self.kernels = job, planner.kernels_of(job.gpu, job.programs, given, job.layout)
         self.design, self.faults, rows = self.kernels.design, faults_of(job.device), job.rows
         self.faults.check()
-        unread = torch.empty(1, dtype=torch.int64, device=job.device)
+        unread = self.faults.unread
         self.arguments: dict[str, Any] = {
             **{f"input{i}": tensor for i, tensor in enumerate(tensors[: len(job.programs.loop.step.inputs)])},
             **{"steps": job.steps, "rows": rows, "reverse": int(job.reverse), "seed": job.seed},
@@ -147,17 +158,17 @@ class Pass:
             **{"failed": unread, "spins": loops.MAX_SPINS, "report": self.faults.report},
         }
         masks = given is not None and job.lengths is not None  # padding would reach the weights' gradients
-        self.products = Products(self.kernels, self.arguments, self._masked if masks else lambda x: x)
+        self.products = Products(self.kernels, self.arguments, self._masked if masks else None)
 
         # Torch's allocator keeps freed memory for the next call, so these need no pool of their own.
         self._name = name = f"{'backward' if given else 'forward'} workspace"
         for key, (dtype, record) in self.kernels.places.arrays.items():
-            if (
-                key in _OF_TOKENS
-            ):  # a recurrence leaves its last value one step beyond the block, at either end
-                self.arguments[key] = self.new(key, ((job.block_steps + 2) * rows, record), name, dtype)[
-                    rows:
-                ]
+            if not record:
+                continue
+            if key in _OF_TOKENS:
+                # A recurrence leaves its last value one step beyond the block, at either end.
+                array = self.new(key, ((job.block_steps + 2) * rows, record), name, dtype)
+                self.arguments[key] = array[rows:]
             else:
                 self.new(key, (rows * (2 if key.startswith("ring") else 1), record), name, dtype)
             self.arguments[key + ALIGNED] = self.arguments[key]
@@ -186,7 +197,7 @@ class Pass:
     def all_blocks(self, results: Sequence[Tensor]) -> None:
         for block in range(len(self.job.blocks())):
             self.block(block, resumes=block > 0)
-        self.products.open_block(slice(0))
+        self.products.open_block(0, 0)
         self.close(results)
 
     def block(self, number: int, resumes: bool) -> int:
@@ -200,7 +211,7 @@ class Pass:
         self.arguments.update(begin=begin, length=length, earliest=earliest, resumes=int(resumes))
         if job.programs.checkpointed:
             self.arguments["checkpoint"] = self.arguments["checkpoints"][number]
-        self.products.open_block(slice(earliest * job.rows, (earliest + length) * job.rows))
+        self.products.open_block(earliest * job.rows, length * job.rows)
         for stage in self.design.schedule.stages:
             if stage.direction:
                 self._loop(stage, *((0, length) if stage.direction > 0 else (length - 1, -1)))

@@ -13,6 +13,7 @@ class Faults:
         with torch.inference_mode(False):
             # A call's last kernel writes to it, from a CUDA graph too. No later kernel reads it.
             self.report = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+            self.unread = torch.empty(1, dtype=torch.int64, device=device)  # for a parameter that is not used
         self._words = self.report.numpy()
 
     def check(self) -> None:

@@ -18,7 +18,7 @@ from cellfuse.gpu import planner
 from cellfuse.gpu.launch import trial
 from cellfuse.gpu.launch.driver import Job
 from cellfuse.gpu.launch.sample import Sample, aside, is_capturing
-from cellfuse.gpu.layouts import TILE_ROWS, Gpu, Layout
+from cellfuse.gpu.layouts import Gpu, Layout, power_of_two
 from cellfuse.gpu.residency import NotResident
 
 _MAX_STEPS = 256  # that are timed
@@ -37,7 +37,8 @@ def remembered(job: Job, timeline: Timeline, options: Options) -> Layout | None:
     """The winner for calls of about this size, if they have been timed. `job` has the static choice."""
     key = _key_of(job, timeline, options)
     if key not in _winners and (stored := cache.read(key)) is not None:
-        for layout in planner.layouts_of(job.gpu, job.programs, options.algorithm):
+        suited = planner.layouts_of(job.gpu, job.programs, options.algorithm, power_of_two(timeline.rows))
+        for layout in (job.layout, *suited):
             if isinstance(layout, Layout) and repr(layout).encode() == stored:
                 _winners[key] = layout
     return _winners.get(key)
@@ -51,7 +52,8 @@ def quickest(
     if is_capturing(tensors[0].device):
         return job.layout
     times = {job.layout: math.inf}
-    if len(rivals := planner.rivals(job.gpu, job.programs, options.algorithm)) > 1:
+    rivals = planner.rivals(job.gpu, job.programs, options.algorithm, power_of_two(timeline.rows))
+    if len(rivals) > 1:
         with aside(tensors[0].device):
             sizes = min(timeline.steps, _MAX_STEPS), timeline.rows
             sample = Sample.of(network, timeline, tensors, job.programs.passes[-1], *sizes)
@@ -85,9 +87,8 @@ def _seconds(sample: Sample, job: Job, options: Options) -> float:
 
 
 def _key_of(job: Job, timeline: Timeline, options: Options) -> str:
-    """Calls share a winner if their tiles are within a factor of 2, and their steps within one of 8."""
-    steps, tiles = min(timeline.steps, _MAX_STEPS), -(-timeline.rows // TILE_ROWS)
-    sizes = (steps.bit_length() - 1) // 3, (tiles - 1).bit_length()
+    """Calls share a winner if their rows are within a factor of 2, and their steps within one of 8."""
+    sizes = (min(timeline.steps, _MAX_STEPS).bit_length() - 1) // 3, power_of_two(timeline.rows)
     return _key(job.gpu, job.programs, job.layout, options.algorithm, sizes)
 
 
