@@ -1,6 +1,6 @@
 """Estimate whether torch's own kernels, called from the plain loop, would beat a GPU kernel.
 
-A program takes a contraction or a scatter one term at a time, while torch spreads it over the whole device.
+A program takes the terms of a contraction or a scatter tile by tile, while torch uses the whole device.
 The constants are on paper, and have not been measured.
 """
 
@@ -13,7 +13,7 @@ from cellfuse.ir.graph import Step
 from cellfuse.ir.node import Op, Role, Shape, walk
 
 _TERM, _TORCH_OP = 0.1, 8.0  # microseconds
-_UNITS = 1024 // TILE_ROWS  # that a program takes at once
+_AT_ONCE = 2048 // TILE_ROWS  # terms of each row in a tile
 
 
 @functools.lru_cache(256)
@@ -32,5 +32,4 @@ def slowdown(step: Step, is_training: bool) -> float:
 
 
 def _terms(shape: Shape, depth: int) -> int:
-    *outer, width = shape or (1,)
-    return math.prod(outer) * -(-width // _UNITS) * depth
+    return -(-math.prod(shape) * depth // _AT_ONCE)
