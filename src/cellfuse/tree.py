@@ -35,6 +35,7 @@ class Structure(NamedTuple):
 
 
 LEAF, _NONE = Structure(Tensor), Structure(type(None))
+_PAIR = Structure(tuple, (), (LEAF, LEAF))  # as common as a leaf, and worth knowing at a glance
 
 
 def flatten(nest: Any, name: str) -> tuple[list[Tensor], Structure]:
@@ -77,6 +78,9 @@ def _describe(item: Any, leaves: list[Tensor], name: str, depth: int, numbers: A
         return _NONE
     if depth == MAX_DEPTH:
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} levels deep")
+    if type(item) is tuple and len(item) == 2 and isinstance(item[0], Tensor) and isinstance(item[1], Tensor):
+        leaves += item
+        return _PAIR
     if not isinstance(item, _CONTAINERS):
         if isinstance(item, numbers):
             return Structure(type(item), (item,))
@@ -96,6 +100,8 @@ def match(structure: Structure, nest: Any) -> list[Tensor] | None:
     """The tensors of `nest` in the order of `structure`, or None if it is built differently."""
     if structure.kind is Tensor:
         return [nest] if isinstance(nest, Tensor) else None
+    if structure is _PAIR and type(nest) is tuple and len(nest) == 2:
+        return [*nest] if isinstance(nest[0], Tensor) and isinstance(nest[1], Tensor) else None
     if structure.kind is type(None):
         return [] if nest is None else None
     if issubclass(structure.kind, NUMBERS):
@@ -165,7 +171,10 @@ def paths(structure: Structure, name: str) -> list[str]:
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
-    return next(iter(leaves)) if structure is LEAF else _build(structure, iter(leaves))
+    rest = iter(leaves)
+    if structure is LEAF:
+        return next(rest)
+    return (next(rest), next(rest)) if structure is _PAIR else _build(structure, rest)
 
 
 def _build(structure: Structure, leaves: Iterator[Tensor]) -> Any:

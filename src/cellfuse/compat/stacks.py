@@ -28,10 +28,10 @@ class _Stack:
         self.size, self.at, self.push, self.pop = query(size, 0), required(at), required(push), pop
 
     def read(self) -> list[Any]:
-        return [*map(self.at, range(self.size()))]
+        return [*map(self.at, range(size))] if (size := self.size()) else []
 
     def write(self, modes: list[Any]) -> None:
-        while (size := self.size()) > len(modes) or any(map(operator.is_not, self.read(), modes)):
+        while (size := self.size()) > len(modes) or (size and any(map(operator.is_not, self.read(), modes))):
             self.pop()
         for mode in modes[size:]:
             self.push(mode)
@@ -50,7 +50,8 @@ _dispatches = _Stack(
     "_C._push_on_torch_dispatch_stack",
     lambda: _pop_dispatch_mode(None),
 )
-_top_hooks = functools.partial(query("_C._autograd._top_saved_tensors_default_hooks", None, True), True)
+# The innermost pair of hooks for saved tensors, or None.
+top_hooks = functools.partial(query("_C._autograd._top_saved_tensors_default_hooks", None, True), True)
 _pop_hooks = required("_C._autograd._pop_saved_tensors_default_hooks")
 _push_hooks = required("_C._autograd._push_saved_tensors_default_hooks")
 _SELECTIVE_CHECKPOINTS = tuple(
@@ -87,13 +88,13 @@ def is_watched() -> bool:
 
 def has_users_hooks() -> bool:
     """Whether saved tensors go through hooks that may change their values. Torch's own hooks don't."""
-    pair = _top_hooks()
+    pair = top_hooks()
     return pair is not None and not str(getattr(pair[0], "__module__", "")).startswith("torch.")
 
 
 def has_saving_hooks() -> bool:
     """Whether saved tensors go through any hooks. A checkpoint's count them, and run the same code again."""
-    return _top_hooks() is not None
+    return top_hooks() is not None
 
 
 def undone(run: Callable[[], Result], undo: Callable[[], None]) -> Result:
@@ -161,13 +162,13 @@ def outside_checkpoints(run: Callable[[], Result]) -> Result:
     A checkpoint needs its second run to repeat the first, op for op. But a step is recorded in the first
     and only recognised in the second.
     """
-    if not (_top_hooks() or _dispatches.size()):
+    if not (top_hooks() or _dispatches.size()):
         return run()
     modes, hooks = _dispatches.read(), list[Any]()
 
     # Hooks can only be read by popping them. Each move is one call of C code, which nothing interrupts.
     def enter() -> Result:
-        hooks.extend(map(operator.itemgetter(0), zip(iter(_top_hooks, None), iter(_pop_hooks, 0))))
+        hooks.extend(map(operator.itemgetter(0), zip(iter(top_hooks, None), iter(_pop_hooks, 0))))
         while _dispatches.size() and isinstance(_dispatches.read()[-1], _SELECTIVE_CHECKPOINTS):
             _dispatches.pop()
         return run()

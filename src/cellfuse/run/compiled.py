@@ -1,5 +1,7 @@
 """Run compiled steps over a sequence: torch before the loop, one network of kernels, and torch after it."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,10 +10,10 @@ from torch import Tensor
 
 from cellfuse.capture import surplus
 from cellfuse.capture.lowering.integers import INTEGERS, exact_limit
-from cellfuse.capture.lowering.lower import Layout
+from cellfuse.capture.lowering.lower import Captured, Layout
 from cellfuse.capture.lowering.rows import from_rows
 from cellfuse.compat.modes import is_any_autocast_enabled
-from cellfuse.compile import CompiledStep, Formats, Resets, compile_step
+from cellfuse.compile import CompiledStep, Formats, Loop, Resets, compile_step
 from cellfuse.device import observer
 from cellfuse.device.backend import Backend
 from cellfuse.device.network import Network, network_of
@@ -25,6 +27,9 @@ from cellfuse.run.adapters.chain import launch_adapted
 from cellfuse.run.autograd import launch, wanted_of
 from cellfuse.run.call import Result
 from cellfuse.run.tracer import TracedStep
+
+_dtype_of, _form_of = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape")
+Form = tuple[torch.dtype, torch.Size]
 
 
 class BoundStep(NamedTuple):
@@ -66,30 +71,38 @@ def bind_step(
     reverse: bool,
     precision: str | None = None,
 ) -> BoundStep:
-    captured = traced.captured
+    captured, narrow = traced.captured, None
+    if captured.complex_ys is not None:
+        xs, resets = pairs.interleaved(xs), [*resets[:1], *pairs.split(resets[1:])]
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(kind := xs[0].device.type):
+        narrow = torch.get_autocast_dtype(kind)
+    inputs, kind_of_resets = xs + traced.feeds, Resets(reverse, len(resets) > 1) if resets else None
+    compiled = _compiled(backend, captured, kind_of_resets, precision, narrow, *map(_dtype_of, inputs))
+    return BoundStep(backend, compiled, traced, inputs, resets, reverse)
+
+
+@functools.lru_cache(512)
+def _compiled(
+    backend: Backend,
+    captured: Captured,
+    resets: Resets | None,
+    precision: str | None,
+    narrow: torch.dtype | None,
+    *inputs: torch.dtype,
+) -> CompiledStep:
+    """`narrow` is the dtype of autocast, if that is on."""
     if precision and PRECISIONS[precision] not in backend.halves.narrowed:
         raise Refusal(f"precision={precision!r} has no kernels on this device", "Run it on a CPU.")
     if precision and captured.dtype is not torch.float32:
         raise Refusal(f"precision={precision!r} needs a step that computes in float32, not {captured.dtype}")
-    if captured.complex_ys is not None:
-        xs, resets = pairs.interleaved(xs), [*resets[:1], *pairs.split(resets[1:])]
-    inputs, outputs = xs + traced.feeds, [layout.dtype for layout in captured.layouts]
-    if is_any_autocast_enabled() and torch.is_autocast_enabled(kind := xs[0].device.type):
-        narrow = torch.get_autocast_dtype(kind)
+    outputs = [layout.dtype for layout in captured.layouts]
+    if narrow:
         kept = [not y.is_floating_point or y is torch.float64 for y in outputs]
         outputs = [
             y if kept[i] or i in (captured.complex_ys or ()) else narrow for i, y in enumerate(outputs)
         ]
-    formats = Formats(
-        captured.dtype,
-        tuple([t.dtype for t in inputs]),
-        tuple(outputs),
-        captured.products,
-        PRECISIONS[precision],
-    )
-    kind_of_resets = Resets(reverse, len(resets) > 1) if resets else None
-    compiled = compile_step(captured.step, formats, kind_of_resets, backend.halves)
-    return BoundStep(backend, compiled, traced, inputs, resets, reverse)
+    formats = Formats(captured.dtype, inputs, tuple(outputs), captured.products, PRECISIONS[precision])
+    return compile_step(captured.step, formats, resets, backend.halves)
 
 
 def assemble(
@@ -107,22 +120,58 @@ def assemble(
                 tensors.append(computed[node] if port is None else inputs[port])  # type: ignore[index]
         tensors += resets
     tensors += state or ()
-    network = network_of(
-        tuple([step.compiled for step in steps]),
-        tuple([step.reverse for step in steps[:directions]]),
-        None if state is None else tuple([tuple(leaf.shape)[1 + is_stacked :] for leaf in state]),
-        is_stacked,
-        None,
-        _state_formats(steps[0], state) if steps[0].backend.halves.states else (),
-    )
-    return network, [t if t.dtype is dtype else t.to(dtype) for t, dtype in zip(tensors, network.formats)]
+    backends, passes, _, _, _, reverses = zip(*steps)
+    forms = None if state is None else tuple(map(_form_of, state))
+    network = _network(backends[0], passes, reverses[:directions], forms, is_stacked)
+    if [*map(_dtype_of, tensors)] != network.formats:
+        tensors = [t if t.dtype is dtype else t.to(dtype) for t, dtype in zip(tensors, network.formats)]
+    return network, tensors
 
 
-def _state_formats(step: BoundStep, state: Sequence[Tensor] | None) -> tuple[torch.dtype, ...]:
+def _network(
+    backend: Backend,
+    passes: tuple[CompiledStep, ...],
+    reverses: tuple[bool, ...],
+    state: tuple[Form, ...] | None,
+    is_stacked: bool,
+) -> Network:
+    shapes = None if state is None else tuple([tuple(shape)[1 + is_stacked :] for _, shape in state])
+    formats = _state_formats(passes[0].loop, backend.halves.states, state) if backend.halves.states else ()
+    return network_of(passes, reverses, shapes, is_stacked, None, formats)
+
+
+def _state_formats(
+    loop: Loop, halves: Sequence[torch.dtype], state: Sequence[Form] | None
+) -> tuple[torch.dtype, ...]:
     """Those of the leaves, if kernels can take them as they are. Without any, that of the output."""
-    loop, halves = step.compiled.loop, step.backend.halves.states
-    given = [leaf.dtype for leaf in state] if state else [*loop.precision.outputs[:1]] * len(loop.step.state)
+    given = [dtype for dtype, _ in state] if state else [*loop.precision.outputs[:1]] * len(loop.step.state)
     return tuple(dtype if dtype in halves and loop.dtype is torch.float32 else loop.dtype for dtype in given)
+
+
+@functools.lru_cache(256)
+def _all_in_kernel(
+    backend: Backend,
+    compiled: CompiledStep,
+    captured: Captured,
+    reverse: bool,
+    is_stacked: bool,
+    rows: int,
+    state: tuple[Form, ...] | None,
+) -> Network | None:
+    """The network of one pass without resets, if torch has nothing to compute, convert or reshape for it."""
+    if not compiled.is_all_in_loop or captured.is_random or captured.complex_ys is not None:
+        return None
+    network, formats = _network(backend, (compiled,), (reverse,), state, is_stacked), compiled.formats
+    given = [formats.inputs[port] for port in compiled.ports if port is not None]
+    finals = [formats.outputs[0]] * len(network.finals) if state is None else [dtype for dtype, _ in state]
+    outputs = [((rows, slot.size), slot.dtype) for slot in network.outputs]
+    is_as_given = (
+        network.formats[: len(given)] == given
+        and [slot.dtype for slot in network.finals] == finals
+        and [(tuple(y.shape), dtype) for y, dtype in zip(captured.layouts, formats.outputs)] == outputs
+        and all(y.has_rows_first and (y.batch or rows == 1) for y in captured.layouts)
+    )
+    return network if is_as_given else None
 
 
 def run_compiled(
@@ -134,11 +183,17 @@ def run_compiled(
     options: Options,
 ) -> Result:
     """One step, or several that `can_join`. Raises `Refusal` if the plain loop has to take over."""
-    backend, compiled, traced, inputs, _, _ = steps[-1]
-    captured, graph, device = traced.captured, compiled.graph, inputs[0].device
+    backend, compiled, traced, inputs, resets, reverse = steps[-1]
+    captured = traced.captured
     if (compiled.loop.has_nests or captured.surplus) and options.may_yield:
         _check_gain(steps[-1], timeline.rows, bool(wanted_of([*inputs, *(state or ())])))
-    given = state
+    if len(steps) == 1 and not resets:
+        forms = None if state is None else tuple(map(_form_of, state))
+        if network := _all_in_kernel(backend, compiled, captured, reverse, is_stacked, timeline.rows, forms):
+            tensors = [*map(inputs.__getitem__, compiled.ports), *(state or ())]  # type: ignore[arg-type]
+            results = [*launch_adapted(backend, network, tensors, timeline, options, None, False)]
+            return Result(results[: (count := len(network.outputs))], traced.y_structure, results[count:])
+    given, graph, device = state, compiled.graph, inputs[0].device
     if state and captured.complex_ys is not None:
         state = pairs.split(state)
     # From the device's own generator, and left there, so that a CUDA graph draws anew at each replay.

@@ -53,6 +53,8 @@ class _Known(NamedTuple):
     names: dict[Slot, int]  # of the tensors from outside the step
     constants: dict[Slot, Tensor]  # those that `torch.tensor` made from the script's own numbers
     edited: tuple[int, ...]  # the leaves of xs and init that the step edits in place
+    as_given: list[int] | None  # the names of the feeds, if they are such tensors as they are, or `numbers`
+    numbers: list[Tensor]  # the feed of the graph's numbers, which is named -1, if it is among those
 
 
 class Tracer(Watcher):
@@ -75,9 +77,11 @@ class Tracer(Watcher):
         snapshot = self.snapshot
         self._key = opening = self._opening(), *snapshot.code
         with_functions = opening, backwards.BackwardFollower
-        for own, kind in ((opening, script.Follower), (with_functions, backwards.BackwardFollower)):
-            if snapshot.is_restorable and script.is_known(own) and (traced := self._follow(own, kind)):
-                return traced
+        if snapshot.is_restorable and (
+            traced := self._follow(opening, script.Follower)
+            or self._follow(with_functions, backwards.BackwardFollower)
+        ):
+            return traced
         if not self.loop.remaining:  # which shows only now, if the lengths lie on a GPU
             raise Outrun("no row has a step to record")
         self._recall()
@@ -274,7 +278,7 @@ class Tracer(Watcher):
         return (
             call.x_structure,
             call.state_structure,
-            *[(tuple(x.shape)[1:], x.stride()[1:], x.dtype, x.requires_grad) for x in call.xs],
+            *map(_describe_tokens, call.xs),
             *map(script.describe, call.init),
             # Only the step can tell the rows of a call that has no more than `until`.
             None
@@ -284,7 +288,7 @@ class Tracer(Watcher):
             self.is_standalone,
             call.reset is None,
             call.loose_reset_to is None,
-            *[leaf.requires_grad for leaf in call.reset_to or ()],
+            tuple([leaf.requires_grad for leaf in call.reset_to]) if call.reset_to else None,
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
             first.device,
@@ -301,7 +305,10 @@ class Tracer(Watcher):
             slot: writer.names.numbers.get(id(t), -1) for slot, t in outside.items() if slot not in constants
         }
         if -1 not in names.values():
-            writer.publish(opening, _Known(traced._replace(feeds=[]), names, constants, self._edited))
+            as_given = _as_given(traced, names, trace.device)
+            numbers = [feed for name, feed in zip(as_given or (), traced.feeds) if name < 0]
+            known = _Known(traced._replace(feeds=[]), names, constants, self._edited, as_given, numbers)
+            writer.publish(opening, known)
 
     def _run_on(self, given: list[Tensor]) -> Any:
         count = len(self.call.xs)
@@ -309,26 +316,46 @@ class Tracer(Watcher):
 
     def _follow(self, opening: Hashable, kind: type[script.Follower]) -> TracedStep | None:
         call, snapshot = self.call, self.snapshot
-        followed = script.follow(opening, self._run_on, kind)
+        if (start := script.start_of(opening)) is None:
+            return None
+        followed = script.follow(start, self._run_on, kind)
         if snapshot.change():
             snapshot.restore(sparing=True)
             if snapshot.change() and snapshot.is_alone:  # the step did it after all, if it does it again
                 again = Snapshot(call.step)
-                script.follow(opening, self._run_on, kind)
+                script.follow(start, self._run_on, kind)
                 if again.change():
                     snapshot.restore()
             return None
         if followed is None:
             return None
-        ((captured, _, numbers, y_structure), names, constants, edited), tensors = followed
+        ((captured, _, numbers, y_structure), names, constants, edited, as_given, last), tensors = followed
         if captured.surplus > 1 and self._may_yield:  # before its feeds are computed
             raise Outrun(surplus.PROBLEM, Outrun.REMEDY)
+        if as_given is not None and not edited:
+            return TracedStep(captured, [*map((tensors + last).__getitem__, as_given)], numbers, y_structure)
         known = dict(zip(names, map(tensors.__getitem__, names.values())))
         known |= constants
         if edited and self._has_alias(edited, [*known.values()]):
             return None
         feeds = fetch(captured.feeds, known, captured.origins, numbers, call.xs[0].device)
         return TracedStep(captured, feeds, numbers, y_structure)
+
+
+def _describe_tokens(x: Tensor) -> Hashable:
+    return tuple(x.shape)[1:], x.stride()[1:], x.dtype, x.requires_grad
+
+
+def _as_given(traced: TracedStep, names: dict[Slot, int], device: torch.device) -> list[int] | None:
+    """The names of the feeds, unless `fetch` has to do more than look them up."""
+    found = []
+    for (own, batch), feed in zip(traced.captured.feeds, traced.feeds):
+        # On a GPU, `fetch` moves scalars there, and keeps the numbers alive for a CUDA graph.
+        is_fixed = device.type == "cpu" or (own is not None and feed.dim())
+        if batch is not None or not is_fixed or not (own is None or own in names):
+            return None
+        found.append(-1 if own is None else names[own])
+    return None if traced.captured.origins else found
 
 
 def _is_recomputed(recorder: Recorder, old: Any, new: Any) -> bool:

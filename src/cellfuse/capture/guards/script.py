@@ -8,6 +8,7 @@ a changed attribute or closure shows as a call that is not in the script, and th
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from cellfuse.compat.modes import inference_mode, is_any_autocast_enabled
 from cellfuse.compat.operators import SET_GRAD_ENABLED
-from cellfuse.compat.stacks import has_users_hooks, watch
-from cellfuse.compat.tensors import is_strided, version_of
+from cellfuse.compat.stacks import has_users_hooks, top_hooks, watch
+from cellfuse.compat.tensors import PLAIN_TYPES, is_strided, version_of
 
 MAX_CALLS = 20_000  # of all scripts together
+_MAX_CONSTANTS = 64  # of one opening, whose keys are known by their ids
 _NUMBERS, _SEQUENCES = {int, float, bool, complex}, {tuple, list, torch.Size}
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_CONSTANTS = _NUMBERS | _LITERALS
 # Whatever these return follows from what a script knows about a tensor.
 FIXED_QUERIES = frozenset(
     {
@@ -36,6 +39,7 @@ VARYING_QUERIES: dict[str, Callable[[Tensor], Hashable]] = {
     "is_contiguous": Tensor.stride,
 }
 _REPLAYABLE = {*FIXED_QUERIES, *VARYING_QUERIES, "__setitem__"}
+_description = attrgetter("device", "dtype", "layout", "shape", "requires_grad")
 
 
 class OffScript(BaseException):
@@ -45,18 +49,20 @@ class OffScript(BaseException):
 class Line:
     """A call. Scripts that begin alike share their first lines."""
 
-    __slots__ = ("following", "is_real", "made", "need_gradients", "numbers", "result", "returns")
+    __slots__ = ("constants", "following", "is_real", "made", "need_gradients", "numbers", "result", "returns")
 
     def __init__(self) -> None:
         self.following: dict[Hashable, Any] = {}
         self.result: Any = None
         self.made: list[Tensor] = []  # the stand-ins in `result`
-        self.numbers: dict[int, int] = {}  # theirs, by id
+        self.numbers: dict[int, Any] = {}  # theirs, by id. A first line also has the keys of its `constants`.
+        self.constants: list[Any] = []  # of the scripts that start here, kept so that their ids stay theirs
         self.need_gradients: list[bool] = []  # the tensors that they stand for
         self.returns: int | None = None  # the name of an argument, if the call just returns it
         self.is_real = False  # has nothing to do with tensors, like a change of grad mode
 
 
+LOST = Line()  # where a step is once it has left all scripts
 _scripts = Line()
 _size = 0
 
@@ -66,7 +72,7 @@ class Names:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors: list[Tensor] = []
-        self.numbers: dict[int, int] = {}
+        self.numbers: dict[int, Any] = {}
         self.sources: dict[int, int] = {}  # by id
         self.add(tensors)
 
@@ -85,13 +91,13 @@ class Names:
     def _key(self, item: Any) -> Hashable:
         """Of anything but a tensor that has a number."""
         kind: Any = type(item)
-        if kind in _NUMBERS:
-            return repr(item)
-        source = self.source_of(item) if kind is Tensor else None
-        if source is not None or is_strided(item):
+        if kind in PLAIN_TYPES:
+            key = self._outside(item)
             self.numbers[id(item)] = len(self.tensors)
             self.tensors.append(item)
-            return describe(item) if source is None else ("detached", source, item.shape, item.requires_grad)
+            return key
+        if kind in _NUMBERS:
+            return repr(item)
         if kind in _SEQUENCES:
             return self.keys(item)
         if kind in _LITERALS:
@@ -100,16 +106,18 @@ class Names:
             return kind, self.keys((item.start, item.stop, item.step))
         raise OffScript
 
-    def source_of(self, tensor: Tensor) -> int | None:
-        """The number of a tensor that this one was detached from without a call, as by `Variable`."""
-        return self.sources.get(id(tensor))
+    def _outside(self, tensor: Tensor) -> Hashable:
+        """The key of a tensor that no call has made. It may have been detached from one, as by `Variable`."""
+        if (source := self.sources.get(id(tensor))) is not None:
+            return _detached(source, tensor)
+        if not is_strided(tensor):
+            raise OffScript
+        return describe(tensor)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Hashable:
-        named = (tuple(kwargs), self.keys(kwargs.values())) if kwargs else None
-        keys: tuple[Hashable, ...] = tuple(map(self.numbers.get, map(id, args)))
-        if None in keys:
-            keys = self.keys(args)
-        return func, keys, named, is_grad_enabled(), is_any_autocast_enabled(), has_users_hooks()
+        if kwargs:
+            func = func, tuple(kwargs), self.keys(kwargs.values())
+        return func, is_grad_enabled(), is_any_autocast_enabled(), has_users_hooks(), *self.keys(args)
 
     def ending(self, returned: Any) -> Hashable:
         """Equal for steps that return the same tensors in the same containers, and leave the same modes."""
@@ -121,6 +129,8 @@ class Names:
         )
 
     def _nest(self, nest: Any) -> Hashable:
+        if type(nest) is tuple and None not in (flat := (tuple, *map(self.numbers.get, map(id, nest)))):
+            return flat
         keys: list[Hashable] = [type(nest)]
         if isinstance(nest, dict):
             keys.append(tuple(nest))
@@ -140,7 +150,11 @@ def name_of(func: Any) -> str:
 
 
 def describe(tensor: Tensor) -> Hashable:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
+    return _description(tensor), tensor.stride()
+
+
+def _detached(source: int, tensor: Tensor) -> Hashable:
+    return "detached", source, tensor.shape, tensor.requires_grad
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -157,8 +171,10 @@ class Writer:
         self.is_complete = True
         self._calls: list[tuple[Hashable, Any, list[Tensor], int | None, bool]] = []
         self._ending: Hashable = None
+        self._constants: list[Any] = []
 
     def before(self, func: Any, args: Any, kwargs: Any) -> Hashable:
+        self._constants += [arg for arg in (*args, *kwargs.values()) if type(arg) in _CONSTANTS]
         try:
             return self.names.call(func, args, kwargs)
         except OffScript:
@@ -205,7 +221,7 @@ class Writer:
         global _scripts, _size
         if _size > MAX_CALLS:
             _scripts, _size = Line(), 0
-        line, stand_ins = _scripts, []
+        line, stand_ins, start = _scripts, [], None
         for key, result, made, returns, is_real in [
             (opening, self.given, self.given, None, False),
             *self._calls,
@@ -223,33 +239,45 @@ class Writer:
                 _size += 1
             line = line.following[key]
             stand_ins += line.made
+            start = start or line
         line.following[self._ending] = payload, stand_ins
+        for constant in self._constants:
+            if start and id(constant) not in start.numbers and len(start.constants) < _MAX_CONSTANTS:
+                start.constants.append(constant)
+                start.numbers[id(constant)] = self.names._key(constant)
 
 
 class Follower(Names, TorchFunctionMode):
     def __init__(self, start: Line) -> None:
-        self.line: Line | None = start
+        self.line = start
         self.given, self.tensors, self.numbers = start.made, start.made.copy(), start.numbers.copy()
 
-    def source_of(self, tensor: Tensor) -> int | None:
-        if not tensor.is_meta:
-            return None
-        memory = tensor.untyped_storage()
-        return next((i for i, own in enumerate(self.tensors) if own.untyped_storage() is memory), None)
+    def _outside(self, tensor: Tensor) -> Hashable:
+        """No script has the description of a tensor that is not strided, so that needs no check here."""
+        try:
+            if not tensor.is_meta:
+                return _description(tensor), tensor.stride()
+            memory = tensor.untyped_storage()
+            return _detached([own.untyped_storage() is memory for own in self.tensors].index(True), tensor)
+        except (RuntimeError, ValueError):  # it has no strides, or shares its memory with no stand-in
+            raise OffScript from None
 
     def take(self, line: Line) -> Any:
         """The result of a line that makes tensors."""
         self.tensors += line.made
         self.numbers |= line.numbers
-        return list(line.result) if type(line.result) is list else line.result
+        return result.copy() if type(result := line.result) is list else result
 
     def perform(self, run: Callable[[list[Tensor]], Any]) -> Hashable:
         return self.ending(watch(functools.partial(run, self.given), self))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        line, self.line = self.line, None
-        line = line and line.following.get(self.call(func, args, kwargs))
-        if line is None:
+        following, self.line = self.line.following, LOST
+        # This is the key of `call` if all arguments are known by their ids, and else that of no line.
+        line = None if kwargs or top_hooks() else following.get(
+            (func, is_grad_enabled(), is_any_autocast_enabled(), False, *map(self.numbers.get, map(id, args)))
+        )
+        if line is None and not (following and (line := following.get(self.call(func, args, kwargs)))):
             if func is SET_GRAD_ENABLED:  # on the way out of a `no_grad` block
                 return func(*args)
             raise OffScript
@@ -261,24 +289,22 @@ class Follower(Names, TorchFunctionMode):
         return line.result if line.returns is None else self.tensors[line.returns]
 
 
-def is_known(opening: Hashable) -> bool:
-    return opening in _scripts.following
+def start_of(opening: Hashable) -> Line | None:
+    """The first line of the scripts that open like this, if there are any."""
+    return _scripts.following.get(opening)
 
 
 def follow(
-    opening: Hashable, run: Callable[[list[Tensor]], Any], kind: type[Follower] = Follower
+    start: Line, run: Callable[[list[Tensor]], Any], kind: type[Follower] = Follower
 ) -> tuple[Any, list[Tensor]] | None:
     """Run a step on stand-ins. Returns None if no script has what it did; it may then have been cut short.
 
     Otherwise returns the script's payload, and the tensors by name; those from outside the step are real.
     """
-    start = _scripts.following.get(opening)
-    if start is None:
-        return None
     follower = kind(start)
     try:
         ending = follower.perform(run)
-        found: Any = follower.line and follower.line.following.get(ending)
+        found: Any = follower.line.following.get(ending)
     except (OffScript, Exception):  # a real error comes again when the step is recorded
         return None
     # A stand-in is only ever edited by code that bypasses the lookup, such as TorchScript.

@@ -27,9 +27,11 @@ from cellfuse.capture.guards.places import Place
 from cellfuse.compat import modules
 
 MAX_OBJECTS = 1000
+_MAX_CODES = 4096
 _FEW = 20  # objects, which are visited without counting
 MAX_ITEMS = 256  # of a larger container, only the length and the last items are watched
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Tensor, torch.nn.Parameter})
+_are_atoms = _ATOMS.issuperset
 _TRUSTED = frozenset({"torch", "numpy", "cellfuse", *sys.stdlib_module_names})
 _USUAL_BASES = ((object,), (torch.nn.Module,))
 _NAMESPACES = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
@@ -47,7 +49,7 @@ class Snapshot:
         self.is_cut_short = False  # by the `limit` on its objects
         self.is_partial = False  # whether it reaches a generator, whose progress cannot be seen
         self.is_restorable = True
-        self.code: list[Any] = []  # of the functions and classes that it reaches
+        self.code: list[Any] = []  # keys for the functions and classes that it reaches
         self._dicts: list[tuple[dict, dict]] = []
         self._empty: list[Any] = []
         self._probes: list[_Probe] = []
@@ -196,15 +198,14 @@ class Snapshot:
         if len(item) > MAX_ITEMS:
             return self._visit(item)
         self._dicts.append((item, saved := dict(item)))
-        return saved.values()
+        return () if _are_atoms(map(type, saved.values())) else saved.values()
 
     def _visit_module(self, module: torch.nn.Module) -> Iterable[Any]:
-        members, kind = vars(module), type(module)
-        if (others := _beside_bookkeeping(tuple(members))) is None or hasattr(kind, "__slots__"):
+        if (others := _beside_bookkeeping(tuple(members := module.__dict__))) is None:
             return self._visit_instance(module)
         self._dicts.append((members, members.copy()))
         self._add_containers(_bookkeeping(members))
-        return kind, *map(members.get, others)
+        return type(module), *map(members.get, others)
 
     def _watch(
         self, name: str, read: Callable[..., Any], write: Callable[..., Any] | None, *where: Any
@@ -234,15 +235,11 @@ class Snapshot:
             write = None if is_lost else functools.partial(_refill, len(item))
             return self._watch(f"a {type(item).__name__}", _items, write, item)
         if isinstance(item, (tuple, frozenset)):
-            return item if len(item) <= MAX_ITEMS else ()
-        if isinstance(item, types.FunctionType):
-            return self._visit_function(item)
-        if isinstance(item, types.MethodType):
-            return item.__self__, item.__func__
+            return self._visit_tuple(item)
         if isinstance(item, types.BuiltinMethodType):
             return (item.__self__,)
         if isinstance(item, functools.partial):
-            return item.func, item.args, item.keywords
+            return self._visit_partial(item)
         if isinstance(item, type):
             return self._visit_class(item)
         if isinstance(item, io.IOBase) and _is_only_written(item):  # as by a logger
@@ -261,6 +258,15 @@ class Snapshot:
         elif isinstance(own := getattr(item, "__dict__", None), dict):
             self._dicts.append((own, dict(own)))
         return ()
+
+    def _visit_tuple(self, item: tuple | frozenset) -> Iterable[Any]:
+        return item if len(item) <= MAX_ITEMS else ()
+
+    def _visit_method(self, method: types.MethodType) -> Iterable[Any]:
+        return method.__self__, method.__func__
+
+    def _visit_partial(self, item: functools.partial) -> Iterable[Any]:
+        return item.func, item.args, item.keywords
 
     def _visit_instance(self, item: Any) -> Iterable[Any]:
         found = [getattr(item, "__dict__", None), type(item)]
@@ -298,7 +304,9 @@ class Snapshot:
             return filterfalse(_is_trusted, kind.__bases__)
         members, code, data = vars(kind), [], []
         for name in _own(tuple(members)):
-            if hasattr(value := members[name], "__get__"):
+            if type(value := members[name]) is types.FunctionType:
+                code.append(value)
+            elif hasattr(value, "__get__"):
                 code.append(getattr(value, "fget", getattr(value, "__func__", value)))
             else:
                 data.append(self._watch_attribute(kind, name))
@@ -306,17 +314,20 @@ class Snapshot:
         return *code, *data, *(() if bases in _USUAL_BASES else bases)
 
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
-        code = function.__code__
-        self.code.append(code)
-        found, probes = [function.__defaults__, function.__kwdefaults__], self._probes
+        code = _codes.get(id(function.__code__)) or _add_code(function.__code__)
+        self.code.append(variables := code[0])
+        found, probes = [], self._probes
+        if function.__defaults__ or function.__kwdefaults__ is not None:
+            found += function.__defaults__, function.__kwdefaults__
         (self.objects if (members := function.__dict__) else self._empty).append(members)
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            probes.append((f"`{name}`", _contents, _set_contents, (cell,), value := _contents(cell)))
-            found.append(value)
+        if cells := function.__closure__:
+            for label, cell in zip(variables.cells, cells):
+                probes.append((label, _contents, _set_contents, (cell,), value := _contents(cell)))
+                found.append(value)
         if not _is_library(str(function.__module__)):
-            scope, names = function.__globals__, _names(code)
+            scope, names = function.__globals__, variables.names
             for name in filter(scope.__contains__, names):
-                probes.append((f"`{name}`", dict.get, setitem, (scope, name), value := scope.get(name)))
+                probes.append((names[name], dict.get, setitem, (scope, name), value := scope.get(name)))
                 if not isinstance(value, types.ModuleType):
                     found.append(value)
                 elif not _is_library(value.__name__):
@@ -324,20 +335,27 @@ class Snapshot:
         return found
 
 
+_VISITORS: dict[type, Callable[[Snapshot, Any], Iterable[Any]]] = {
+    types.FunctionType: Snapshot._visit_function,
+    types.MethodType: Snapshot._visit_method,
+    functools.partial: Snapshot._visit_partial,
+    dict: Snapshot._visit_dict,
+    OrderedDict: Snapshot._visit_dict,
+    tuple: Snapshot._visit_tuple,
+    type: Snapshot._visit_class,
+}
+
+
 @functools.lru_cache(1024)
 def _visitor(kind: type) -> Callable[[Snapshot, Any], Iterable[Any]]:
     """The way into `Snapshot._visit` for the common kinds of object, past its questions."""
-    if kind is types.FunctionType:
-        return Snapshot._visit_function
-    if kind is dict or kind is OrderedDict:
-        return Snapshot._visit_dict
-    if kind is type:
-        return Snapshot._visit_class
+    if kind in _VISITORS:
+        return _VISITORS[kind]
     if issubclass(kind, torch.nn.Module) and all(map(_is_trusted, kind.__mro__)):
         return Snapshot._visit_library_module
     is_only_a_module = all(issubclass(base, torch.nn.Module) for base in kind.__mro__[:-1])
     if is_only_a_module and kind is not object and not issubclass(kind, Iterator):
-        return Snapshot._visit_module
+        return Snapshot._visit_instance if hasattr(kind, "__slots__") else Snapshot._visit_module
     return lambda snapshot, item: snapshot._visit(item)  # which a subclass may extend
 
 
@@ -354,7 +372,25 @@ def _own(names: tuple[str, ...]) -> list[str]:
     return [name for name in names if name[:2] != "__" or name == "__call__"]
 
 
-@functools.lru_cache(4096)
+class _Variables:
+    """What the code of a function names. It stands for that code in keys, as hashing the code takes long."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.cells = [f"`{name}`" for name in code.co_freevars]  # as messages name them
+        self.names = {name: f"`{name}`" for name in _names(code)}
+
+
+_variables = functools.lru_cache(_MAX_CODES)(_Variables)
+_codes: dict[int, tuple[_Variables, types.CodeType]] = {}  # by id, which the entry keeps from being reused
+
+
+def _add_code(code: types.CodeType) -> tuple[_Variables, types.CodeType]:
+    if len(_codes) >= _MAX_CODES:
+        _codes.clear()
+    _codes[id(code)] = entry = _variables(code), code
+    return entry
+
+
 def _names(code: types.CodeType) -> tuple[str, ...]:
     inner = [name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names(const)]
     return tuple(dict.fromkeys((*code.co_names, *inner)))

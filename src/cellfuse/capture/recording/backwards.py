@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cellfuse.capture.guards.script import Follower, Line, Names, OffScript
+from cellfuse.capture.guards.script import LOST, Follower, Line, Names, OffScript
 from cellfuse.capture.recording.functions import AutogradRecorder, grad_fn_of, run_backward
 from cellfuse.capture.recording.recorder import Recorder
 from cellfuse.compat import operators, stacks
@@ -84,7 +84,7 @@ class BackwardFollower(Follower):
         return ending
 
     def _pass(self, mark: Hashable) -> Line:
-        self.line = self.line and self.line.following.get(mark)
-        if self.line is None:
+        self.line = self.line.following.get(mark, LOST)
+        if self.line is LOST:
             raise OffScript
         return self.line

@@ -1,10 +1,13 @@
 """Check the tensors of a call before native code may touch them, and take their addresses and strides."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cellfuse.compat.likeness import Likeness, likeness
 from cellfuse.compat.tensors import PLAIN_TYPES, is_symbolic_zero
 from cellfuse.device.backend import Misfit
 from cellfuse.device.network import Slot, Tensors
@@ -12,6 +15,9 @@ from cellfuse.device.timeline import Timeline
 from cellfuse.ir.node import Role
 
 _SHARED, _TOKEN = Role.SHARED, Role.TOKEN
+_MAX_BINDINGS = 4
+_MAX_ITEMSIZE = 8
+_address, _offset = Tensor.data_ptr, Tensor.storage_offset
 
 
 def has_strides(slot: Slot) -> bool:
@@ -67,6 +73,56 @@ def bind(slots: Sequence[Slot], tensors: Tensors, timeline: Timeline) -> tuple[l
         else:
             words.append(address)
     return words, copies
+
+
+class _Binding(NamedTuple):
+    """Tensors that `bind` has taken as they were."""
+
+    tokens: int  # of their timeline
+    likenesses: list[Likeness]
+    strides: list[int]
+    arrange: Callable[[list[int]], Sequence[int]]  # makes the words from the addresses and then those strides
+
+
+class Binder:
+    """`bind` for the calls of one size. Tensors like those of an earlier call only have their addresses read."""
+
+    __slots__ = ("_bindings", "_has_run")
+
+    def __init__(self) -> None:
+        self._bindings: list[_Binding] = []
+        self._has_run = False  # many sizes come only once
+
+    def bind(self, slots: Sequence[Slot], tensors: Any, timeline: Timeline) -> tuple[list[int], list[Tensor]]:
+        """The `slots` may differ from call to call only with the number of tokens."""
+        for tokens, likenesses, strides, arrange in self._bindings:
+            if (
+                tokens == timeline.tokens
+                and len(tensors) == len(likenesses)
+                and all(map(operator.call, likenesses, tensors))
+            ):
+                addresses = [*map(_address, tensors)]
+                if min(addresses) > _MAX_ITEMSIZE * max(map(_offset, tensors)):  # no storage has been freed
+                    return [*arrange(addresses + strides)], []
+                return bind(slots, tensors, timeline)
+        words, copies = bind(slots, tensors, timeline)
+        if self._has_run and len(self._bindings) < _MAX_BINDINGS and len(words) > 1:
+            given = {*map(id, tensors)}
+            if id(None) not in given and given.issuperset(map(id, copies)):
+                self._bindings.append(_binding(slots, tensors, timeline, words))
+        self._has_run = True
+        return words, copies
+
+
+def _binding(slots: Sequence[Slot], tensors: Sequence[Tensor], timeline: Timeline, words: list[int]) -> _Binding:
+    places: list[int] = []
+    strides: list[int] = []
+    for number, slot in enumerate(slots):
+        places.append(number)
+        for _ in range(2 * has_strides(slot)):
+            strides.append(words[len(places)])
+            places.append(len(slots) + len(strides) - 1)
+    return _Binding(timeline.tokens, [*map(likeness, tensors)], strides, operator.itemgetter(*places))
 
 
 def _with_dense_rows(tensor: Tensor, rank: int) -> Tensor:

@@ -9,19 +9,27 @@ from torch import Tensor
 from cellfuse.compile import Given, Programs
 from cellfuse.cpu.emit import kernel
 from cellfuse.cpu.launch.arguments import BackwardArguments, LaunchKind, arguments_of
-from cellfuse.cpu.launch.binding import bind
+from cellfuse.cpu.launch.binding import Binder
 from cellfuse.cpu.launch.driver import Extent, Job, Launches, aligned
 from cellfuse.cpu.launch.tasks import Request, order_tasks
 from cellfuse.cpu.llvm.target import Target
 from cellfuse.device import workspace
 from cellfuse.device.backend import LoopPlan
 from cellfuse.device.frozen import PackedWeights
-from cellfuse.device.network import Network, Tensors, state_shape
+from cellfuse.device.network import Network, Slot, Tensors, state_shape
 from cellfuse.device.timeline import Timeline
 from cellfuse.ir.node import Role
 from cellfuse.schedule.stages import Schedule
 
 _LEASE_BYTES = 1 << 16  # torch's allocator reuses smaller buffers by itself, and is quicker
+
+
+class _Backward(NamedTuple):
+    """For one choice of the results that have a gradient."""
+
+    arguments: BackwardArguments
+    launches: Launches | None
+    binder: Binder
 
 
 class CpuPrepared:
@@ -48,9 +56,10 @@ class CpuPrepared:
         span = (chunk_steps or steps) * rows * arguments.inner_bytes
         sizes = self._extent, aligned(span), buffers
         self._launches = Launches(formulas, self.jobs, self._rounds, *sizes, are_packed=is_frozen)
-        self._formulas = formulas
+        self._formulas, self._binder = formulas, Binder()
+        self._outputs = [(slot.size, slot.dtype) for slot in network.outputs]
         self._finals = [(state_shape(slot, rows), slot.dtype) for slot in network.finals]
-        self._backwards: dict[tuple[bool, ...], tuple[BackwardArguments, Launches | None]] = {}
+        self._backwards: dict[tuple[bool, ...], _Backward] = {}
         self._pieces: list[tuple[int, int]] = []  # of what is saved: bytes for each token, and other bytes
         if wanted:
             itemsize = self._dtype.itemsize
@@ -73,8 +82,8 @@ class CpuPrepared:
     def forward(
         self, tensors: Tensors, timeline: Timeline, seed: Tensor | None, packed: PackedWeights | None = None
     ) -> tuple[list[Tensor], Tensors]:
-        (values, _copies), results, saved = bind(self.network.slots, tensors, timeline), [], None
-        for _, dtype, width, _, _ in self.network.outputs:
+        (values, _copies), results, saved = self._binder.bind(self.network.slots, tensors, timeline), [], None
+        for width, dtype in self._outputs:
             results.append(
                 y := workspace.result((*timeline.leading, width), dtype, self._extent[3], "output")
             )
@@ -113,27 +122,27 @@ class CpuPrepared:
         sources = self.network.passes[number].sources
         return packed.get(layout, [tensors[sources[i]] for i in inputs], pack)  # type: ignore[misc]
 
-    def _prepare_backward(self, given: tuple[bool, ...]) -> tuple[BackwardArguments, Launches | None]:
+    def _prepare_backward(self, given: tuple[bool, ...]) -> _Backward:
         arguments, extent, launches = self._arguments, self._extent, None
         backward = arguments.backward(self._kind, given)
         if parts := backward.formulas.kernels:
             rounds = [own for tasks in self._rounds[::-1] if (own := [t for t in tasks if t[0] in parts])]
             span = aligned(extent.rows * max(extent.steps * arguments.inner_bytes, arguments.state_bytes))
             launches = Launches(backward.formulas, self.jobs, rounds, extent, span, backward.buffers)
-        self._backwards[given] = backward, launches
-        return backward, launches
+        self._backwards[given] = found = _Backward(backward, launches, Binder())
+        return found
 
     def backward(
         self, tensors: Tensors, saved: Tensors, grads: Tensors, timeline: Timeline, seed: Tensor | None
     ) -> Tensors:
         given = tuple([grad is not None for grad in grads])
-        backward, launches = self._backwards.get(given) or self._prepare_backward(given)
+        backward, launches, binder = self._backwards.get(given) or self._prepare_backward(given)
         gradients: list[Tensor | None] = [None] * len(tensors)
         if launches is None:
             return gradients
         offsets, count = self._full if timeline.starts is None else self._lay_out(timeline.tokens)
-        slots = [*backward.slots, (Role.SHARED, self._dtype, count, None, 0)]
-        values, _copies = bind(slots, (*tensors, *compress(grads, given), *saved), timeline)  # type: ignore[arg-type]
+        slots = [*backward.slots, Slot(Role.SHARED, self._dtype, count)]
+        values, _copies = binder.bind(slots, (*tensors, *compress(grads, given), *saved), timeline)
         address = values.pop()
         values += [address + offset for offset in offsets]
         for source, dtype, is_zeroed, name in backward.gradients:

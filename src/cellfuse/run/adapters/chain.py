@@ -30,16 +30,16 @@ def launch_adapted(
 ) -> Sequence[Tensor]:
     """If it `shares_draws` with ops outside the loop, its elements and rows must keep their numbers."""
     ((loop, reverse, sources),) = network.passes
-    count = len(sources)
-    call = LoopCall(backend, loop, reverse, tensors[:count], tensors[count:], timeline, options, seed)
-    is_kept = shares_draws or not (padding_of(call) or backend.rows_in_lanes(loop, timeline.rows) > 1)
+    count, rows = len(sources), timeline.rows
+    is_kept = shares_draws or not (padding_of(loop, tensors, rows) or backend.rows_in_lanes(loop, rows) > 1)
     if is_kept and not loop.has_lookups:
         return launch(backend, network, tensors, timeline, options, seed)
+    call = LoopCall(backend, loop, reverse, tensors[:count], tensors[count:], timeline, options, seed)
     if network.finals and network.finals[0].parts:
         call = call._replace(state=[leaf[0] for leaf in call.state])
     results = _launch(call) if is_kept else with_memories(_launch_in_lanes, call)
     finals = zip(results[len(network.outputs) :], network.finals)
     return [
         *results[: len(network.outputs)],
-        *[x.view(state_shape(slot, timeline.rows)) for x, slot in finals],
+        *[x.view(state_shape(slot, rows)) for x, slot in finals],
     ]

@@ -7,7 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ from cellfuse.run.adapters.launch import Launcher, LoopCall
 _SHORTEST = 32
 _SPARE = 4  # a kernel for up to this many times the length is better than another compilation
 _RELATIVES = 4
+_UNSEEN: Any = object()
 
 
 class _Family(NamedTuple):
@@ -47,32 +48,33 @@ def _family(key: Hashable) -> _Family:
     return _Family([], set())
 
 
-def padding_of(call: LoopCall) -> _Padding | None:
-    if call.loop not in _paddings:
-        step = call.loop.step
-        family = _family((call.loop.precision, tuple(node.op for node in walk(step.roots))))
-        with _lock:
-            relatives = family.steps.copy()
-            family.steps[:] = step, *relatives[: _RELATIVES - 1]
-        found = filter(None, (_varying_length(call, other) for other in relatives))
-        length, margins = next(found, (0, frozenset[int]()))
-        capacity = _capacity(length, family.capacities) if length else 0
-        longer = lengthened(step, length, capacity, margins) if length else None
-        _paddings[call.loop] = longer and _Padding(call.loop.rewritten(longer), length, capacity)
-    return _paddings[call.loop]
+def padding_of(loop: Loop, inputs: Sequence[Tensor], rows: int) -> _Padding | None:
+    """Any tensors beyond the loop's `inputs` are ignored."""
+    if (known := _paddings.get(loop, _UNSEEN)) is not _UNSEEN:
+        return known
+    step = loop.step
+    family = _family((loop.precision, tuple(node.op for node in walk(step.roots))))
+    with _lock:
+        relatives = family.steps.copy()
+        family.steps[:] = step, *relatives[: _RELATIVES - 1]
+    found = filter(None, (_varying_length(step, other, inputs, rows) for other in relatives))
+    length, margins = next(found, (0, frozenset[int]()))
+    capacity = _capacity(length, family.capacities) if length else 0
+    longer = lengthened(step, length, capacity, margins) if length else None
+    _paddings[loop] = padding = longer and _Padding(loop.rewritten(longer), length, capacity)
+    return padding
 
 
-def _varying_length(call: LoopCall, other: Step) -> tuple[int, frozenset[int]] | None:
-    """The size of the axis in which the call's loop differs from `other`, if that is all; and its margins."""
-    step = call.loop.step
+def _varying_length(step: Step, other: Step, inputs: Sequence[Tensor], rows: int) -> tuple[int, frozenset[int]] | None:
+    """The size of the axis in which `step` differs from `other`, if that is all; and its margins."""
     changes = {(m, n) for a, b in zip(step.inputs, other.inputs) for m, n in zip(a.shape, b.shape) if m != n}
     if len(changes) != 1:
         return None
     ((length, former),) = changes
-    long = [(node, x) for node, x in zip(step.inputs, call.inputs) if length in node.shape]
+    long = [(node, x) for node, x in zip(step.inputs, inputs) if length in node.shape]
     roles = {node.role for node, _ in long}
     # Another width of the weights is another model. Only with one row can a memory be a shared input.
-    is_memory = Role.ROW in roles or (call.timeline.rows == 1 and roles == {Role.SHARED})
+    is_memory = Role.ROW in roles or (rows == 1 and roles == {Role.SHARED})
     if not is_memory or any(
         isinstance(x, torch.nn.Parameter) or node.shape == (length, length) for node, x in long
     ):
@@ -93,7 +95,7 @@ def _capacity(length: int, compiled: set[int]) -> int:
 
 
 def with_memories(then: Launcher, call: LoopCall) -> Sequence[Tensor]:
-    if (padding := padding_of(call)) is None:
+    if (padding := padding_of(call.loop, call.inputs, call.timeline.rows)) is None:
         return then(call)
     (loop, length, capacity), step, (leading, rows) = (
         padding,
