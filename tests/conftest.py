@@ -44,7 +44,7 @@ def isolate_torch():
 @pytest.fixture(autouse=True)
 def fuse_every_step(monkeypatch):
     """At the sizes of tests the Cell classes would all run torch's code, which needs no testing here."""
-    for name in ("MIN_USUAL_WORK", "MIN_ROWS", "MIN_WORK"):
+    for name in ("MIN_USUAL_WORK", "MIN_TRAINING_WORK", "MIN_TRAINING_ROWS", "MIN_ROWS", "MIN_WORK"):
         monkeypatch.setattr(f"cellfuse.nn.cell.{name}", 1)
 
 

@@ -33,6 +33,8 @@ class Reliance(enum.Enum):
     TRAINING = "those of them that run with grad mode on"
     FUNCTIONS = "those that may apply a custom Function"
 
+    __hash__ = object.__hash__  # every call looks one up, and an enum's own hash is Python code
+
 
 def _ones(*shape: int) -> Tensor:
     return torch.ones(shape, dtype=torch.float32)

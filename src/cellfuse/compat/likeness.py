@@ -38,7 +38,16 @@ def _probe() -> bool:
     try:
         x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
         others = [
-            *(None, x.t(), x[:1], x[None], x.double(), x.to("meta"), x.to_sparse(), x.clone().requires_grad_()),
+            *(
+                None,
+                x.t(),
+                x[:1],
+                x[None],
+                x.double(),
+                x.to("meta"),
+                x.to_sparse(),
+                x.clone().requires_grad_(),
+            ),
             *(torch.nn.Parameter(x, requires_grad=False), torch._neg_view(x)),
         ]
         is_like = _guard(x)

@@ -1,6 +1,7 @@
 """The private members of `nn.Module` and `nn.RNNBase`."""
 
 import functools
+import operator
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -12,11 +13,22 @@ from cellfuse.compat.private import required
 GLOBAL_HOOKS: list[dict] = [
     required(f"nn.modules.module._global_forward{kind}_hooks", {}) for kind in ("", "_pre")
 ]
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_cell_weights = operator.itemgetter(*_CELL_WEIGHTS)
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Tensor]:
     """Quicker than `getattr`. It may lack any of them."""
     return vars(module).get("_parameters", {})
+
+
+def cell_weights(cell: nn.RNNCellBase) -> tuple[Tensor, ...] | None:
+    """Those that torch's operators for cells take, if all are plain parameters. Quicker than `getattr`."""
+    members = cell.__dict__
+    try:
+        return _cell_weights(members["_parameters"]) if members.keys().isdisjoint(_CELL_WEIGHTS) else None
+    except KeyError:
+        return None
 
 
 def contents(module: nn.Module) -> Iterable[Any] | None:

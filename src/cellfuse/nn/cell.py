@@ -1,5 +1,6 @@
 """`LSTMCell`, `GRUCell` and `RNNCell`. Pickles name these classes by this module, so they stay here."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from torch.compiler import is_compiling
 
 from cellfuse.compat.exporting import is_exporting, refuse_script
 from cellfuse.compat.modes import is_functorch_active
+from cellfuse.compat.modules import cell_weights
 from cellfuse.compat.quantization import WarnsOfQuantization
 from cellfuse.deploy import operators
 from cellfuse.device.options import MODULE_OPTIONS, Options
@@ -21,9 +23,12 @@ from cellfuse.stock.steps import STEPS
 
 # Python has to set a kernel up, and for one step that pays only with enough arithmetic (rows × weights);
 # torch's own cell takes the rest. A call that cannot take the short cut needs more, and may have to pack.
-MIN_USUAL_WORK = 1_000_000
+MIN_USUAL_WORK = 2_000_000
+MIN_TRAINING_WORK = 5_000_000
+MIN_TRAINING_ROWS = 2  # for one row, the weights' gradients are only writes to memory
 MIN_ROWS = 32
-MIN_WORK = 12_000_000
+MIN_WORK = 15_000_000
+_GATE_WORK = 128  # torch's pointwise ops take as long for a gate as this many weights do
 _OPTIONS = Options()
 
 
@@ -52,14 +57,24 @@ class _FusedCell(nn.RNNCellBase):
         )
 
     def _work(self, input: Tensor) -> int:
-        size = self.input_size
-        weights = self._gates * self.hidden_size * (self.hidden_size + (0 if self.skip_input else size))
-        return size and input.numel() // size * weights
+        size, hidden = self.input_size, self.hidden_size
+        gate = _GATE_WORK + hidden + (0 if self.skip_input else size)
+        return size and input.numel() // size * self._gates * hidden * gate
+
+    def _least_work(self, input: Tensor, hx: Any) -> float:
+        """From which a kernel pays, with grad mode on."""
+        weights = cell_weights(self)
+        if weights is None or getattr(weights[1], "requires_grad", True):
+            return MIN_TRAINING_WORK if input.numel() >= MIN_TRAINING_ROWS * self.input_size else math.inf
+        for leaf in (input, *hx) if isinstance(hx, tuple) else (input, hx):
+            if getattr(leaf, "requires_grad", False):
+                return 2 * MIN_WORK  # with frozen weights, backward does half the work and has no short cut
+        return MIN_USUAL_WORK
 
     def _pays(self, input: Tensor) -> bool:
         """On a GPU torch's cells are fused already."""
-        is_large = self._work(input) >= MIN_WORK and input.numel() >= MIN_ROWS * self.input_size
-        return input.is_cpu and is_large and self._is_as_declared()
+        is_large = input.numel() >= MIN_ROWS * self.input_size and self._work(input) >= MIN_WORK
+        return is_large and input.is_cpu and self._is_as_declared()
 
     def _is_as_declared(self) -> bool:
         """Torch's cells also run with one bias of the two, and with weights of another `hidden_size`."""
@@ -79,9 +94,14 @@ class _FusedCell(nn.RNNCellBase):
         if self._frozen and torch.is_grad_enabled():
             with torch.no_grad():
                 return _FusedCell.forward(self, input, hx)
-        is_large = is_narrow or self._work(input) >= MIN_USUAL_WORK
-        is_usual = is_large and type(self) in _OWN_CLASSES and input.dim() == 2 and shortcut.is_usual(input)
-        if is_usual and self._is_as_declared():
+        is_large = is_narrow or (
+            (work := self._work(input)) >= MIN_USUAL_WORK
+            and (not torch.is_grad_enabled() or work >= self._least_work(input, hx))
+        )
+        if not (is_large or self.skip_input):
+            return self._in_torch(input, hx)
+        is_usual = is_large and type(self) in _OWN_CLASSES and input.dim() == 2 and input.is_cpu
+        if is_usual and shortcut.is_usual(input) and self._is_as_declared():
             settings, timeline = (
                 (1, False, *self._spec(), *_OPTIONS[: len(MODULE_OPTIONS)]),
                 Timeline(1, input.shape[0]),
@@ -90,7 +110,7 @@ class _FusedCell(nn.RNNCellBase):
                 return _as_given(input, usual[1:])
         pays = self._is_as_declared() if is_narrow else is_large and self._pays(input)
         if not (pays or self.skip_input):
-            return super().forward(input, hx)
+            return self._in_torch(input, hx)
         spec = self._spec()
         x, state = self._check(spec, input, hx)
         weights = read_weights(self, spec, "")
@@ -106,6 +126,31 @@ class _FusedCell(nn.RNNCellBase):
             if results := layers.try_compiled(x[None], is_covered=True):
                 return _as_given(input, results[1])
         return _as_given(input, STEPS[spec.mode](x, tuple(state), weights))
+
+    def _in_torch(self, input: Tensor, hx: Any) -> Any:
+        """Torch's own operator. Finding the weights directly wins back the time that `forward` has spent."""
+        kind = type(self)
+        if kind not in _OWN_CLASSES or not (weights := cell_weights(self)):
+            return super().forward(input, hx)
+        operator, rank = _OPERATORS.get(self.nonlinearity if kind is RNNCell else kind), input.dim()
+        if operator is None or rank not in (1, 2):
+            return super().forward(input, hx)
+        x = input if rank == 2 else input.unsqueeze(0)
+        if hx is None:
+            zeros = torch.zeros(x.size(0), self.hidden_size, dtype=x.dtype, device=x.device)
+            hx = (zeros, zeros) if kind is LSTMCell else zeros
+        elif kind is LSTMCell:
+            if type(hx) is not tuple or len(hx) != 2 or not hx[0].dim() == hx[1].dim() == rank:
+                return super().forward(input, hx)
+            hx = hx if rank == 2 else (hx[0].unsqueeze(0), hx[1].unsqueeze(0))
+        elif hx.dim() != rank:
+            return super().forward(input, hx)
+        elif rank == 1:
+            hx = hx.unsqueeze(0)
+        new = operator(x, hx, *weights)
+        if rank == 2:
+            return new
+        return (new[0].squeeze(0), new[1].squeeze(0)) if kind is LSTMCell else new.squeeze(0)
 
     def __prepare_scriptable__(self) -> NoReturn:
         remedy = "Use torch.jit.trace." if self.skip_input else "Call cellfuse.revert(model) first."
@@ -183,3 +228,9 @@ class RNNCell(_FusedCell, nn.RNNCell):  # type: ignore[misc]
 
 
 _OWN_CLASSES = (LSTMCell, GRUCell, RNNCell)  # a subclass may find its weights in its own way
+_OPERATORS: dict[Any, Any] = {
+    LSTMCell: torch.lstm_cell,
+    GRUCell: torch.gru_cell,
+    "tanh": torch.rnn_tanh_cell,
+    "relu": torch.rnn_relu_cell,
+}

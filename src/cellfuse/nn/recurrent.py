@@ -267,7 +267,7 @@ def _as_step(cell: nn.Module, hidden_size: int, row_inputs: dict[str, Any]) -> C
     def step(inputs: tuple[Tensor, dict[str, Any]], state: Any) -> tuple[Tensor, Any]:
         x, step_inputs = inputs
         y, state = split_result(cell(x, state, **step_inputs, **row_inputs), state)
-        if not isinstance(y, Tensor) or y.dim() < 2 or y.shape[1] != width:
+        if not isinstance(y, Tensor) or y.shape[1:2] != (width,):
             found = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
             raise ValueError(
                 f"{type(cell).__name__}'s y must be one tensor [B, {width}]; got {found}. "
@@ -306,7 +306,7 @@ def _cast_like(default: Any, start: Any) -> Any:
 
 def stacked(states: list[Any]) -> tuple[list[Tensor], tree.Structure]:
     """The leaves of the cells' states, each as [cells, B, ...]."""
-    leaves, structures = zip(*(tree.flatten(state, "state") for state in states))
-    if any([leaf.shape for leaf in other] != [leaf.shape for leaf in leaves[0]] for other in leaves):
+    leaves, structures = zip(*[tree.flatten(state, "state") for state in states])
+    if any([leaf.shape for leaf in other] != [leaf.shape for leaf in leaves[0]] for other in leaves[1:]):
         raise ValueError("the cells' states must have the same shapes in every layer, so that they can stack")
     return [torch.stack(same) for same in zip(*leaves)], structures[0]

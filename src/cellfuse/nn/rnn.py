@@ -147,8 +147,14 @@ class _Fused(nn.RNNBase):
         is_packed = type(input) is PackedSequence
         if self.training and self.dropout and self.num_layers > 1:
             return None
-        if not shortcut.is_usual(input.data if is_packed else input) or not (is_packed or input.dim() == 3):
+        if not shortcut.is_usual(tokens := input.data if is_packed else input) or not (
+            is_packed or input.dim() == 3
+        ):
             return None
+        if not tokens.is_cpu and lengths is None and not self.skip_input:  # torch's own module covers it
+            options = Options(self.recompute, self.algorithm, self.backend, self.strict)
+            if cudnn.has_first_claim(frozen.for_module(self, options), tokens):
+                return None
         if is_packed or lengths is not None:
             x, timeline, _ = self._check_input(input, lengths, None)
         else:

@@ -136,15 +136,17 @@ def _network(
     is_stacked: bool,
 ) -> Network:
     shapes = None if state is None else tuple([tuple(shape)[1 + is_stacked :] for _, shape in state])
-    formats = _state_formats(passes[0].loop, backend.halves.states, state) if backend.halves.states else ()
+    formats = state_formats(passes[0].loop, backend.halves.states, [dtype for dtype, _ in state or ()])
     return network_of(passes, reverses, shapes, is_stacked, None, formats)
 
 
-def _state_formats(
-    loop: Loop, halves: Sequence[torch.dtype], state: Sequence[Form] | None
+def state_formats(
+    loop: Loop, halves: Sequence[torch.dtype], leaves: Sequence[torch.dtype]
 ) -> tuple[torch.dtype, ...]:
     """Those of the leaves, if kernels can take them as they are. Without any, that of the output."""
-    given = [dtype for dtype, _ in state] if state else [*loop.precision.outputs[:1]] * len(loop.step.state)
+    if not halves:
+        return ()
+    given = leaves or [*loop.precision.outputs[:1]] * len(loop.step.state)
     return tuple(dtype if dtype in halves and loop.dtype is torch.float32 else loop.dtype for dtype in given)
 
 
@@ -191,8 +193,8 @@ def run_compiled(
         forms = None if state is None else tuple(map(_form_of, state))
         if network := _all_in_kernel(backend, compiled, captured, reverse, is_stacked, timeline.rows, forms):
             tensors = [*map(inputs.__getitem__, compiled.ports), *(state or ())]  # type: ignore[arg-type]
-            results = [*launch_adapted(backend, network, tensors, timeline, options, None, False)]
-            return Result(results[: (count := len(network.outputs))], traced.y_structure, results[count:])
+            ys = [*launch_adapted(backend, network, tensors, timeline, options, None, False)]
+            return Result(ys[: (count := len(network.outputs))], traced.y_structure, ys[count:])
     given, graph, device = state, compiled.graph, inputs[0].device
     if state and captured.complex_ys is not None:
         state = pairs.split(state)

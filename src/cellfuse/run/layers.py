@@ -103,12 +103,15 @@ class Layers(ABC):
         return F.dropout(x, self.dropout) if self.dropout else x
 
     def _run_from(self, layer: int, x: Tensor) -> tuple[int, Any, list[Tensor]]:
+        if self.depth == self.directions == 1:
+            ys, structure, finals = self._run_alone(0, self._start(0, x), x)
+            return 1, tree.unflatten(structure, ys), finals
         numbers = range(layer * self.directions, (layer + 1) * self.directions)
         sides: list[Any] = []
         for number in numbers:
             sides.append(side := self._start(number, x))
             # A pass may wait for the others only while none of them has any effects.
-            if self.depth == self.directions == 1 or not (isinstance(side, BoundStep) and side.can_join):
+            if not (isinstance(side, BoundStep) and side.can_join):
                 sides = [self._run_alone(own, side, x) for own, side in zip(numbers, sides)]
         if len(steps := self._joined(layer, sides)) > 1:
             with contextlib.suppress(Refusal):  # each pass will meet it again

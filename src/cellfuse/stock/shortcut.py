@@ -4,33 +4,38 @@ Nothing here reports a fault or warns. Whatever is unusual is left to the module
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from cellfuse.capture.lowering.ops import FLOATS
 from cellfuse.compat.modes import is_any_autocast_enabled
 from cellfuse.compat.modules import own_parameters
 from cellfuse.compat.tensors import PLAIN_TYPES
 from cellfuse.compile import Formats, compile_step
 from cellfuse.device import observer
 from cellfuse.device.backend import Backend, Misfit
-from cellfuse.device.network import Network
-from cellfuse.device.options import MODULE_OPTIONS, PRECISIONS, Options
+from cellfuse.device.network import Network, state_shape
+from cellfuse.device.options import BACKENDS, MODULE_OPTIONS, PRECISIONS, Options
 from cellfuse.device.timeline import Timeline
 from cellfuse.errors import Refusal
 from cellfuse.run import frozen
 from cellfuse.run.autograd import launch, wanted_of
 from cellfuse.run.backends import backend_for, needs_torch_ops
+from cellfuse.run.compiled import state_formats
 from cellfuse.run.layers import over_layers
 from cellfuse.stock.spec import LayerSpec, StackSpec, weight_shapes
 from cellfuse.stock.steps import captured_step
 
-_FORMATS = (torch.float32, torch.float64)  # those in which nothing is converted
 _PLAIN = frozenset(PLAIN_TYPES)
 _DEFAULTS = Options()
+_form_of = operator.attrgetter("device", "dtype", "layout", "shape")
 SETTINGS = ("num_layers", "bidirectional", *LayerSpec._fields, *MODULE_OPTIONS)
+_BACKEND = SETTINGS.index("backend")
+_CHOICES = {name: Options(backend=name) for name in BACKENDS if name != "torch"}
 
 
 class _Cached(NamedTuple):
@@ -57,14 +62,14 @@ def _cached(
         LayerSpec(*rest[: len(LayerSpec._fields)]),
         Options(*rest[len(LayerSpec._fields) :])._replace(precision=precision),
     )
-    if options.checked().backend not in ("auto", "llvm") or (precision and dtype is not torch.float32):
+    if precision and (dtype is not torch.float32 or PRECISIONS[precision] not in backend.halves.narrowed):
         return None
-    spec, steps = StackSpec(first, depth, 2 if bidirectional else 1, options), []
+    spec, steps = StackSpec(first, depth, 2 if bidirectional else 1, options.checked()), []
     inputs: list[tuple[str | None, tuple[int, ...] | None]] = []  # the name and the shape of each
     passes = spec.passes[layers.start * spec.directions : layers.stop * spec.directions]
     for number, (layer, suffix) in enumerate(passes):
         captured, names = captured_step(layer, 2, dtype)
-        formats = Formats(dtype, (dtype,) * (1 + len(names)), (dtype,), dtype, PRECISIONS[precision])
+        formats = Formats(captured.dtype, (dtype,) * (1 + len(names)), (dtype,), dtype, PRECISIONS[precision])
         steps.append(step := compile_step(captured.step, formats, None, backend.halves))
         for port in step.ports:
             if port:
@@ -73,7 +78,10 @@ def _cached(
             elif number < spec.directions:
                 inputs.append((None, None))
     (names, shapes), state = zip(*inputs), tuple((size,) for size in first.state_sizes) if has_state else None
-    network = Network(tuple(steps), (False, True)[: spec.directions], state, not is_cell, shapes)
+    carried = state_formats(steps[0].loop, backend.halves.states, [dtype] * len(first.state_sizes))
+    network = Network(tuple(steps), (False, True)[: spec.directions], state, not is_cell, shapes, carried)
+    if any(slot.dtype is not dtype for slot in (*network.slots, *network.outputs, *network.finals)):
+        return None  # torch has to convert something
     places = [i for i, name in enumerate(names) if name is None]
     return _Cached(network, options, names, places, len(layers) * network.outputs[0].size * dtype.itemsize)
 
@@ -82,8 +90,7 @@ def is_usual(x: Tensor) -> bool:
     """Whether a call on these tokens may take the short cut."""
     return (
         type(x) is Tensor
-        and x.is_cpu
-        and x.dtype in _FORMATS
+        and x.dtype in FLOATS
         and not (is_any_autocast_enabled() or torch.compiler.is_compiling() or observer.named_gpu())
         and not needs_torch_ops(_DEFAULTS)
     )
@@ -97,11 +104,13 @@ def run(
     `settings` are the values of `SETTINGS`.
     """
     is_cell, depth = isinstance(module, nn.RNNCellBase), settings[0]
+    if (chosen := _CHOICES.get(settings[_BACKEND]) if isinstance(settings[_BACKEND], str) else None) is None:
+        return None
     own = frozen.for_module(module, _DEFAULTS)
     try:
-        backend = backend_for(_DEFAULTS, (x,))
+        backend = backend_for(chosen, (x,))
         whole = _cached(backend, x.dtype, hx is not None, is_cell, own.precision, range(depth), *settings)
-        if whole is None or not timeline.tokens:
+        if whole is None or timeline.is_empty:
             return None
         network, names = whole.network, whole.names
         state: Sequence[Any] = ()
@@ -112,7 +121,9 @@ def run(
             return None
         if not _PLAIN.issuperset(map(type, tensors)):
             return None
-        if depth > 1 and not _is_taken(backend, whole, tensors, timeline):
+        if not (x.is_cpu and chosen.backend != "triton") and not _fits(network, tensors, x, timeline):
+            return None
+        if len(network.passes) > 1 and not _is_taken(backend, whole, tensors, timeline):
             return _run_in_parts(backend, module, settings, x, state, timeline, own)
         # Torch's cell keeps no input for frozen weights, so programs may edit theirs before backward.
         if is_cell and (wanted := wanted_of(tensors)) and not all(w for w, n in zip(wanted, names) if n):
@@ -120,6 +131,17 @@ def run(
         return launch(backend, network, tensors, timeline, _with(whole.options, own))
     except (Refusal, Misfit):
         return None
+
+
+def _fits(network: Network, tensors: Sequence[Tensor], x: Tensor, timeline: Timeline) -> bool:
+    """Whether each tensor is what its slot says. The CPU's launch checks that by itself."""
+    device, forms = x.device, []
+    for slot in network.slots:
+        shape = (
+            state_shape(slot, timeline.rows) if slot.parts else slot.shape or (*timeline.leading, slot.size)
+        )
+        forms.append((device, slot.dtype, torch.strided, shape))
+    return not any(tensor.is_nested for tensor in tensors) and [*map(_form_of, tensors)] == forms
 
 
 def _with(cached: Options, own: Options) -> Options:
@@ -150,7 +172,9 @@ def _run_in_parts(
 ) -> Sequence[Tensor] | None:
     """A network for each layer, until the back end takes all that remain as one."""
     depth, directions = settings[0], 2 if settings[1] else 1
-    if any(leaf.shape[:1] != (depth * directions,) for leaf in state):
+    if not backend.takes(1, directions, 0, False) or any(
+        leaf.shape[:1] != (depth * directions,) for leaf in state
+    ):
         return None
 
     def run_from(layer: int, x: Tensor) -> tuple[int, Tensor, Sequence[Tensor]]:

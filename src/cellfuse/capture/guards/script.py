@@ -21,10 +21,8 @@ from cellfuse.compat.stacks import has_users_hooks, top_hooks, watch
 from cellfuse.compat.tensors import PLAIN_TYPES, is_strided, version_of
 
 MAX_CALLS = 20_000  # of all scripts together
-_MAX_CONSTANTS = 64  # of one opening, whose keys are known by their ids
 _NUMBERS, _SEQUENCES = {int, float, bool, complex}, {tuple, list, torch.Size}
 _LITERALS = {type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
-_CONSTANTS = _NUMBERS | _LITERALS
 # Whatever these return follows from what a script knows about a tensor.
 FIXED_QUERIES = frozenset(
     {
@@ -49,14 +47,13 @@ class OffScript(BaseException):
 class Line:
     """A call. Scripts that begin alike share their first lines."""
 
-    __slots__ = ("constants", "following", "is_real", "made", "need_gradients", "numbers", "result", "returns")
+    __slots__ = ("following", "is_real", "made", "need_gradients", "numbers", "result", "returns")
 
     def __init__(self) -> None:
         self.following: dict[Hashable, Any] = {}
         self.result: Any = None
         self.made: list[Tensor] = []  # the stand-ins in `result`
-        self.numbers: dict[int, Any] = {}  # theirs, by id. A first line also has the keys of its `constants`.
-        self.constants: list[Any] = []  # of the scripts that start here, kept so that their ids stay theirs
+        self.numbers: dict[int, int] = {}  # theirs, by id
         self.need_gradients: list[bool] = []  # the tensors that they stand for
         self.returns: int | None = None  # the name of an argument, if the call just returns it
         self.is_real = False  # has nothing to do with tensors, like a change of grad mode
@@ -72,7 +69,7 @@ class Names:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors: list[Tensor] = []
-        self.numbers: dict[int, Any] = {}
+        self.numbers: dict[int, int] = {}
         self.sources: dict[int, int] = {}  # by id
         self.add(tensors)
 
@@ -117,7 +114,16 @@ class Names:
     def call(self, func: Any, args: Any, kwargs: Any) -> Hashable:
         if kwargs:
             func = func, tuple(kwargs), self.keys(kwargs.values())
-        return func, is_grad_enabled(), is_any_autocast_enabled(), has_users_hooks(), *self.keys(args)
+        key = [
+            func,
+            is_grad_enabled(),
+            is_any_autocast_enabled(),
+            top_hooks() is not None and has_users_hooks(),
+        ]
+        numbers = self.numbers
+        for item in args:  # as in `keys`, which would cost each line another call
+            key.append(numbers[own] if (own := id(item)) in numbers else self._key(item))
+        return tuple(key)
 
     def ending(self, returned: Any) -> Hashable:
         """Equal for steps that return the same tensors in the same containers, and leave the same modes."""
@@ -129,8 +135,6 @@ class Names:
         )
 
     def _nest(self, nest: Any) -> Hashable:
-        if type(nest) is tuple and None not in (flat := (tuple, *map(self.numbers.get, map(id, nest)))):
-            return flat
         keys: list[Hashable] = [type(nest)]
         if isinstance(nest, dict):
             keys.append(tuple(nest))
@@ -171,10 +175,8 @@ class Writer:
         self.is_complete = True
         self._calls: list[tuple[Hashable, Any, list[Tensor], int | None, bool]] = []
         self._ending: Hashable = None
-        self._constants: list[Any] = []
 
     def before(self, func: Any, args: Any, kwargs: Any) -> Hashable:
-        self._constants += [arg for arg in (*args, *kwargs.values()) if type(arg) in _CONSTANTS]
         try:
             return self.names.call(func, args, kwargs)
         except OffScript:
@@ -221,7 +223,7 @@ class Writer:
         global _scripts, _size
         if _size > MAX_CALLS:
             _scripts, _size = Line(), 0
-        line, stand_ins, start = _scripts, [], None
+        line, stand_ins = _scripts, []
         for key, result, made, returns, is_real in [
             (opening, self.given, self.given, None, False),
             *self._calls,
@@ -239,12 +241,7 @@ class Writer:
                 _size += 1
             line = line.following[key]
             stand_ins += line.made
-            start = start or line
         line.following[self._ending] = payload, stand_ins
-        for constant in self._constants:
-            if start and id(constant) not in start.numbers and len(start.constants) < _MAX_CONSTANTS:
-                start.constants.append(constant)
-                start.numbers[id(constant)] = self.names._key(constant)
 
 
 class Follower(Names, TorchFunctionMode):
@@ -273,11 +270,7 @@ class Follower(Names, TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         following, self.line = self.line.following, LOST
-        # This is the key of `call` if all arguments are known by their ids, and else that of no line.
-        line = None if kwargs or top_hooks() else following.get(
-            (func, is_grad_enabled(), is_any_autocast_enabled(), False, *map(self.numbers.get, map(id, args)))
-        )
-        if line is None and not (following and (line := following.get(self.call(func, args, kwargs)))):
+        if not (following and (line := following.get(self.call(func, args, kwargs)))):
             if func is SET_GRAD_ENABLED:  # on the way out of a `no_grad` block
                 return func(*args)
             raise OffScript

@@ -56,7 +56,8 @@ class Snapshot:
         self._python_state, self._numpy_state = generators.python_state(), generators.numpy_state()
         self._was_alone = threading.active_count() == 1
         seen: set[int] = set()
-        queue = self.objects = list[Any]([step])
+        self.objects: list[Any] = [step]
+        queue = self.objects
         self._add_containers(modules.GLOBAL_HOOKS)
         for item in queue:
             if (key := id(item)) in seen:
@@ -316,7 +317,8 @@ class Snapshot:
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
         code = _codes.get(id(function.__code__)) or _add_code(function.__code__)
         self.code.append(variables := code[0])
-        found, probes = [], self._probes
+        found: list[Any] = []
+        probes = self._probes
         if function.__defaults__ or function.__kwdefaults__ is not None:
             found += function.__defaults__, function.__kwdefaults__
         (self.objects if (members := function.__dict__) else self._empty).append(members)

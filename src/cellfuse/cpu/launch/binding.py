@@ -85,7 +85,7 @@ class _Binding(NamedTuple):
 
 
 class Binder:
-    """`bind` for the calls of one size. Tensors like those of an earlier call only have their addresses read."""
+    """`bind` for the calls of one size. Of tensors like earlier ones, it reads only the addresses."""
 
     __slots__ = ("_bindings", "_has_run")
 
@@ -114,7 +114,9 @@ class Binder:
         return words, copies
 
 
-def _binding(slots: Sequence[Slot], tensors: Sequence[Tensor], timeline: Timeline, words: list[int]) -> _Binding:
+def _binding(
+    slots: Sequence[Slot], tensors: Sequence[Tensor], timeline: Timeline, words: list[int]
+) -> _Binding:
     places: list[int] = []
     strides: list[int] = []
     for number, slot in enumerate(slots):

@@ -16,7 +16,7 @@ from cellfuse.device.timeline import Timeline
 
 _CHUNK_WORK = 4e9  # multiply-adds for each thread between two chances to see Ctrl-C
 _ALIGNMENT = 128
-_HEAD_WORDS = len(rounds.Head._fields)
+FIRST_VALUE = _HEAD_WORDS = len(rounds.Head._fields)
 _THREADS = rounds.Head._fields.index("threads")
 _NO_PATCHES = (0,) * rounds.PATCH_WORDS * rounds.PATCHES
 
@@ -181,13 +181,18 @@ class Launches:
             if self._skips:
                 values += self._sizes
                 values += [block.address - timeline.tokens_before(at) * size for at, size in self._skips]
-            self.run_on(values)
+            self.run_on(self.words_for(values))
         finally:
             workspace.give_back(block)
 
-    def run_on(self, values: Sequence[int]) -> None:
+    def words_for(self, values: Sequence[int]) -> "array[int]":
+        """The values lie in them from `FIRST_VALUE` on."""
         words = self._template[:]
-        self._pack(words, 8 * _HEAD_WORDS, *values)
+        self._pack(words, 8 * FIRST_VALUE, *values)
+        return words
+
+    def run_on(self, words: "array[int]") -> None:
+        """A launch counts in its words, so they serve only once."""
         self.launch(words)
         for head in self._later:
             _packer(_HEAD_WORDS)(words, 0, *head)

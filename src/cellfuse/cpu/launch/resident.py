@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cellfuse.cpu.launch.arguments import bound, first_values
 from cellfuse.cpu.launch.binding import bind
-from cellfuse.cpu.launch.driver import Extent, Job, Launches
+from cellfuse.cpu.launch.driver import FIRST_VALUE, Extent, Job, Launches
 from cellfuse.cpu.launch.formulas import (
     FIRST_OWN,
     PARITY,
@@ -26,6 +26,8 @@ from cellfuse.cpu.routines.rounds import Formula
 from cellfuse.device import workspace
 from cellfuse.device.network import BELOW, Network, Tensors
 from cellfuse.device.timeline import Timeline
+
+_PARITY, _FIRST_CHUNK = FIRST_VALUE + PARITY, FIRST_VALUE + FIRST_OWN
 
 
 class CpuResident:
@@ -91,9 +93,10 @@ class CpuResident:
         self._block = workspace.take(packing.size, "stream workspace")
         self._values = [0] * formulas.values
         self._values[WORKSPACE] = self._block.address
-        packing.run_on(self._values)
+        packing.run_on(packing.words_for(self._values))
         self._for_length = functools.lru_cache(16)(functools.partial(_resuming, formulas, jobs, rows))
         self._between: list[Tensor] = []
+        self._parity = 0
 
     def __del__(self) -> None:
         if self._block is not None:
@@ -109,12 +112,16 @@ class CpuResident:
         ]
         self._launches, self._flip, self._between = self._for_length(steps), steps & 1, between
         self._values[self._between_at :] = [tensor.data_ptr() for tensor in between]
+        self._words = self._launches.words_for(self._values)
 
     def run(self, *chunks: Tensor) -> None:
-        values = self._values
-        values[FIRST_OWN : self._between_at] = map(Tensor.data_ptr, chunks)
-        self._launches.run_on(values)
-        values[PARITY] ^= self._flip
+        words, at = self._words[:], _FIRST_CHUNK
+        words[_PARITY] = self._parity
+        for chunk in chunks:
+            words[at] = chunk.data_ptr()
+            at += 1
+        self._launches.run_on(words)
+        self._parity ^= self._flip
 
 
 def _resuming(formulas: Formulas, jobs: Sequence[Job], rows: int, steps: int) -> Launches:

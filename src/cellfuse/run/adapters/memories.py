@@ -65,7 +65,9 @@ def padding_of(loop: Loop, inputs: Sequence[Tensor], rows: int) -> _Padding | No
     return padding
 
 
-def _varying_length(step: Step, other: Step, inputs: Sequence[Tensor], rows: int) -> tuple[int, frozenset[int]] | None:
+def _varying_length(
+    step: Step, other: Step, inputs: Sequence[Tensor], rows: int
+) -> tuple[int, frozenset[int]] | None:
     """The size of the axis in which `step` differs from `other`, if that is all; and its margins."""
     changes = {(m, n) for a, b in zip(step.inputs, other.inputs) for m, n in zip(a.shape, b.shape) if m != n}
     if len(changes) != 1:
