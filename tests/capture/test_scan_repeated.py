@@ -2,17 +2,20 @@
 
 import gc
 import random
+import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from oracle import check_scan, randn, weight
+from oracle import assert_close, check_scan, loop, randn, weight
 from torch import nn
 
 import cellfuse
 from cellfuse.capture.guards import generators
 from cellfuse.capture.guards.snapshot import Snapshot
+from cellfuse.run import compiled
 from cellfuse.run.tracer import Tracer
 
 T, B, H = 4, 3, 5
@@ -122,6 +125,61 @@ def test_invariants_are_computed_again_in_their_own_grad_mode():
     arguments = twice(step)
     w.data.mul_(-0.5)
     check_scan(*arguments, (w,))
+
+
+WEIGHTS = {
+    "edited": lambda w: w.detach().mul_(2),
+    "another": lambda w: weight(H, H),
+    "transposed": lambda w: w.detach().t(),
+    "negative bit": lambda w: torch._neg_view(w.detach()),
+    "broadcast": lambda w: weight(1, H).expand(H, H),
+}
+
+
+@pytest.mark.parametrize("change", WEIGHTS)
+def test_a_changed_weight_is_noticed(change):
+    w = weight(H, H)
+    arguments = twice(lambda x, h: torch.tanh(x + h @ w))
+    cellfuse.scan(*arguments, strict=True)
+    w = WEIGHTS[change](w)
+    check_scan(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_weight_that_becomes_sparse_is_noticed(layout):
+    w = torch.ones((), dtype=torch.float64).expand(H, H)  # with the strides that a sparse tensor reports
+    arguments = twice(lambda x, h: torch.tanh(x + (w @ h.t()).t()))
+    w = weight(H, H).detach().to_sparse(layout=layout)
+    with pytest.warns(cellfuse.FallbackWarning):
+        assert_close(cellfuse.scan(*arguments), loop(*arguments))
+
+
+def test_a_function_whose_code_is_replaced_is_watched_anew():
+    def quiet(x, h):
+        return torch.tanh(x + h)
+
+    def counting(x, h):
+        global calls
+        calls += 1
+        return torch.tanh(x + h)
+
+    step = types.FunctionType(quiet.__code__, scope := {"torch": torch, "calls": 0, "__name__": __name__})
+    arguments = twice(step)
+    step.__code__ = counting.__code__
+    cellfuse.scan(*arguments)
+    assert scope["calls"] == T
+
+
+def test_a_step_with_numbers_needs_no_torch_ops_around_its_kernel():
+    def step(x, h):
+        return torch.tanh(x + scale * h)
+
+    xs, init = torch.randn(T, B, H), torch.randn(B, H)
+    for scale in (0.3, 0.3, 0.3, 0.7, 0.3):  # noqa: B007
+        with mock.patch.object(compiled, "assemble", None):
+            result = cellfuse.scan(step, xs, init, strict=True)
+        assert_close(result, loop(step, xs, init))
 
 
 def test_a_step_is_not_kept_alive():

@@ -27,7 +27,8 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cellfuse
-from cellfuse.cpu.launch import driver, prepared
+from cellfuse.compat import likeness
+from cellfuse.cpu.launch import binding, driver, prepared
 from cellfuse.cpu.llvm import threads as team
 
 needs_threads = pytest.mark.skipif(team.runtime() is None, reason="needs OpenMP")
@@ -39,11 +40,13 @@ def cores(count):
 
 @pytest.fixture
 def used():
-    """A module and an input that have been through a call of each kind."""
+    """A module and an input that have been through enough calls of each kind for all to be cached."""
     module, x = stock("LSTM", num_layers=2), randn(6, 4, 3)
-    check_module(module, x)
-    with torch.no_grad():
-        module(x)
+    prepared.prepare.cache_clear()
+    for _ in range(2):
+        check_module(module, x)
+        with torch.no_grad():
+            module(x)
     return module, x
 
 
@@ -119,6 +122,41 @@ def test_a_fault_is_reported_as_on_a_first_call(used, fault, grad):
     spoil(module)
     with torch.set_grad_enabled(grad), pytest.raises((RuntimeError, ValueError), match=message):
         module(x)
+
+
+def test_tensors_like_earlier_ones_are_not_checked_again(used):
+    module, x = used[0], randn(6, 4, 3)
+    with mock.patch.object(binding, "bind", None if likeness._is_reliable() else binding.bind):
+        check_module(module, x)
+
+
+def test_a_torch_without_a_guard_for_tensors_checks_every_call(monkeypatch):
+    monkeypatch.setattr(likeness, "_Guards", None)
+    monkeypatch.setattr(likeness, "_is_reliable", likeness._is_reliable.__wrapped__)
+    prepared.prepare.cache_clear()
+    module, x = stock("GRU"), randn(6, 4, 3)
+    with torch.no_grad(), mock.patch.object(binding, "bind", wraps=binding.bind) as bind:
+        for _ in range(3):
+            assert_close(module(x), run_torch(module, x))
+    prepared.prepare.cache_clear()
+    assert bind.call_count == 3
+
+
+def test_a_freed_input_is_noticed_at_any_offset(used):
+    module, x = used[0], randn(60, 4, 3).detach()[-6:]
+    with torch.no_grad():
+        for _ in range(2):
+            module(x)
+        x.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="freed"):
+            module(x)
+
+
+def test_packed_calls_of_one_size_may_differ_in_their_tokens():
+    module, x = stock("LSTM"), randn(6, 4, 3).detach()
+    for lengths in [[6, 5, 2, 1]] * 3 + [[6, 4, 3, 1], [6, 6, 6, 1]]:
+        sequence = pack_padded_sequence(x, lengths)
+        assert_matches(lambda s=sequence: module(s), lambda s=sequence: run_torch(module, s), module)
 
 
 def test_strides_state_and_frozen_tensors_may_differ_from_call_to_call(used):

@@ -6,7 +6,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, assert_matches, gradients, machine, padded_with, randn, random_lengths, stock
+from oracle import (
+    assert_close,
+    assert_matches,
+    gradients,
+    machine,
+    padded_with,
+    randn,
+    random_lengths,
+    run_torch,
+    stock,
+)
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
@@ -196,6 +206,23 @@ def test_a_usual_call_of_a_stock_module_takes_the_short_cut(kind, has_state, net
     with mock.patch.object(StockLayers, "__init__", None):
         module(x, state if has_state else None)
     assert networks == [(1 if "Cell" in kind else 2, 1)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_short_cut_serves_the_gpu_back_end_too(dtype):
+    triton = pytest.importorskip("triton")
+    device = "cpu" if triton.knobs.runtime.interpret else "cuda"
+    module = stock("GRU", num_layers=2, dtype=dtype, backend="triton", device=device)
+    x, state = (torch.randn(shape, dtype=dtype, device=device) for shape in [(2, 4, 3), (2, 4, 5)])
+    with torch.no_grad():
+        with mock.patch.object(StockLayers, "__init__", None):
+            result = module(x, state)
+        assert_close(result, run_torch(module, x, state))
+        with pytest.raises(RuntimeError, match="Expected hidden"):
+            module(x, state.reshape(2, 5, 4))
+        module.weight_hh_l1.data = module.weight_hh_l1.data.t()
+        with pytest.raises(RuntimeError, match="weight_hh_l1 must be a tensor of shape"):
+            module(x, state)
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,8 @@ class _Known(NamedTuple):
     names: dict[Slot, int]  # of the tensors from outside the step
     constants: dict[Slot, Tensor]  # those that `torch.tensor` made from the script's own numbers
     edited: tuple[int, ...]  # the leaves of xs and init that the step edits in place
-    as_given: list[int] | None  # the names of the feeds, if they are such tensors as they are, or `numbers`
-    numbers: list[Tensor]  # the feed of the graph's numbers, which is named -1, if it is among those
+    as_given: list[int] | None  # the name of each feed, if none has to be computed or moved
+    last: list[Tensor]  # the feed that holds the graph's numbers, if `as_given` names one by -1
 
 
 class Tracer(Watcher):
@@ -173,7 +173,7 @@ class Tracer(Watcher):
         trace.is_standalone = self.is_standalone
         captured = _lowered(trace, required, has_lengths, call.reset is not None)
         tensors = {slot(index): tensor for index, tensor in enumerate(trace.tensors)}
-        feeds = fetch(captured.feeds, tensors, captured.recipes, trace.numbers, trace.device)
+        feeds = fetch(captured, tensors, captured.recipes, trace.numbers, trace.device)
         if not all(is_strided(feed) and feed.device == trace.device for feed in feeds):
             raise Refusal("it uses a sparse tensor, a tensor subclass, or a tensor on another device")
         if has_lengths and any(y.is_shared or (y.batch and y.batch[1:] != (1, 1)) for y in captured.layouts):
@@ -306,8 +306,8 @@ class Tracer(Watcher):
         }
         if -1 not in names.values():
             as_given = _as_given(traced, names, trace.device)
-            numbers = [feed for name, feed in zip(as_given or (), traced.feeds) if name < 0]
-            known = _Known(traced._replace(feeds=[]), names, constants, self._edited, as_given, numbers)
+            last = [feed for name, feed in zip(as_given or (), traced.feeds) if name < 0]
+            known = _Known(traced._replace(feeds=[]), names, constants, self._edited, as_given, last)
             writer.publish(opening, known)
 
     def _run_on(self, given: list[Tensor]) -> Any:
@@ -338,7 +338,7 @@ class Tracer(Watcher):
         known |= constants
         if edited and self._has_alias(edited, [*known.values()]):
             return None
-        feeds = fetch(captured.feeds, known, captured.origins, numbers, call.xs[0].device)
+        feeds = fetch(captured, known, captured.origins, numbers, call.xs[0].device)
         return TracedStep(captured, feeds, numbers, y_structure)
 
 

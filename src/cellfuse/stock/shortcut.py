@@ -35,7 +35,7 @@ _DEFAULTS = Options()
 _form_of = operator.attrgetter("device", "dtype", "layout", "shape")
 SETTINGS = ("num_layers", "bidirectional", *LayerSpec._fields, *MODULE_OPTIONS)
 _BACKEND = SETTINGS.index("backend")
-_CHOICES = {name: Options(backend=name) for name in BACKENDS if name != "torch"}
+_CHOICES = {name: Options(backend=name) for name in BACKENDS}
 
 
 class _Cached(NamedTuple):
@@ -104,11 +104,13 @@ def run(
     `settings` are the values of `SETTINGS`.
     """
     is_cell, depth = isinstance(module, nn.RNNCellBase), settings[0]
-    if (chosen := _CHOICES.get(settings[_BACKEND]) if isinstance(settings[_BACKEND], str) else None) is None:
+    if (choice := settings[_BACKEND]) not in ("auto", "llvm", "triton"):
         return None
     own = frozen.for_module(module, _DEFAULTS)
     try:
-        backend = backend_for(chosen, (x,))
+        backend = backend_for(_CHOICES[choice], (x,))
+        if settings[1] and not backend.takes(1, 2, 0, False):  # each direction needs a network of its own
+            return None
         whole = _cached(backend, x.dtype, hx is not None, is_cell, own.precision, range(depth), *settings)
         if whole is None or timeline.is_empty:
             return None
@@ -121,9 +123,9 @@ def run(
             return None
         if not _PLAIN.issuperset(map(type, tensors)):
             return None
-        if not (x.is_cpu and chosen.backend != "triton") and not _fits(network, tensors, x, timeline):
+        if (choice == "triton" or not x.is_cpu) and not _fits(network, tensors, x, timeline):
             return None
-        if len(network.passes) > 1 and not _is_taken(backend, whole, tensors, timeline):
+        if depth > 1 and not _is_taken(backend, whole, tensors, timeline):
             return _run_in_parts(backend, module, settings, x, state, timeline, own)
         # Torch's cell keeps no input for frozen weights, so programs may edit theirs before backward.
         if is_cell and (wanted := wanted_of(tensors)) and not all(w for w, n in zip(wanted, names) if n):
@@ -172,9 +174,7 @@ def _run_in_parts(
 ) -> Sequence[Tensor] | None:
     """A network for each layer, until the back end takes all that remain as one."""
     depth, directions = settings[0], 2 if settings[1] else 1
-    if not backend.takes(1, directions, 0, False) or any(
-        leaf.shape[:1] != (depth * directions,) for leaf in state
-    ):
+    if any(leaf.shape[:1] != (depth * directions,) for leaf in state):
         return None
 
     def run_from(layer: int, x: Tensor) -> tuple[int, Tensor, Sequence[Tensor]]:

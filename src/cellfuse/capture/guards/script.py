@@ -37,7 +37,7 @@ VARYING_QUERIES: dict[str, Callable[[Tensor], Hashable]] = {
     "is_contiguous": Tensor.stride,
 }
 _REPLAYABLE = {*FIXED_QUERIES, *VARYING_QUERIES, "__setitem__"}
-_description = attrgetter("device", "dtype", "layout", "shape", "requires_grad")
+_attributes = attrgetter("device", "dtype", "layout", "shape", "requires_grad")
 
 
 class OffScript(BaseException):
@@ -105,7 +105,7 @@ class Names:
 
     def _outside(self, tensor: Tensor) -> Hashable:
         """The key of a tensor that no call has made. It may have been detached from one, as by `Variable`."""
-        if (source := self.sources.get(id(tensor))) is not None:
+        if type(tensor) is Tensor and (source := self.sources.get(id(tensor))) is not None:
             return _detached(source, tensor)
         if not is_strided(tensor):
             raise OffScript
@@ -154,7 +154,7 @@ def name_of(func: Any) -> str:
 
 
 def describe(tensor: Tensor) -> Hashable:
-    return _description(tensor), tensor.stride()
+    return _attributes(tensor), tensor.stride()
 
 
 def _detached(source: int, tensor: Tensor) -> Hashable:
@@ -252,8 +252,8 @@ class Follower(Names, TorchFunctionMode):
     def _outside(self, tensor: Tensor) -> Hashable:
         """No script has the description of a tensor that is not strided, so that needs no check here."""
         try:
-            if not tensor.is_meta:
-                return _description(tensor), tensor.stride()
+            if not (type(tensor) is Tensor and tensor.is_meta):
+                return _attributes(tensor), tensor.stride()
             memory = tensor.untyped_storage()
             return _detached([own.untyped_storage() is memory for own in self.tensors].index(True), tensor)
         except (RuntimeError, ValueError):  # it has no strides, or shares its memory with no stand-in

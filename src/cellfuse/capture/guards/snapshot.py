@@ -315,8 +315,8 @@ class Snapshot:
         return *code, *data, *(() if bases in _USUAL_BASES else bases)
 
     def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
-        code = _codes.get(id(function.__code__)) or _add_code(function.__code__)
-        self.code.append(variables := code[0])
+        variables, _ = _codes.get(id(function.__code__)) or _add_code(function.__code__)
+        self.code.append(variables)
         found: list[Any] = []
         probes = self._probes
         if function.__defaults__ or function.__kwdefaults__ is not None:

@@ -1,13 +1,13 @@
 """The tensors that a call gives the graph for its invariants."""
 
 import functools
-from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from cellfuse.capture.lowering.invariants import Feed, call
+from cellfuse.capture.lowering.invariants import call
+from cellfuse.capture.lowering.lower import Captured
 from cellfuse.capture.lowering.rows import rows_first
 from cellfuse.capture.trace import Op, Slot
 from cellfuse.compat.modes import without_autocast
@@ -17,7 +17,7 @@ _in_graphs: list[Tensor] = []  # a CUDA graph reads them at every replay, so the
 
 
 def fetch(
-    feeds: Sequence[Feed],
+    captured: Captured,
     known: dict[Slot, Tensor],
     recipes: dict[Slot, Op],
     numbers: list[float],
@@ -27,9 +27,9 @@ def fetch(
     if recipes:
         known = _with_remade(known, recipes, numbers)
     is_cpu, tensors = device == _CPU, []
-    for slot, batch in feeds:
+    for slot, batch in captured.feeds:
         if slot is None:
-            tensor = _numbers(repr(numbers), tuple(numbers), device)
+            tensor = _numbers(repr(numbers), tuple(numbers), captured.numbers_dtype, device)
             if not is_cpu and tensor.is_cuda and torch.cuda.is_current_stream_capturing():
                 _in_graphs.append(tensor)
         else:
@@ -54,7 +54,7 @@ def _with_remade(
 
 
 @functools.lru_cache(256)
-def _numbers(text: str, numbers: tuple[float, ...], device: torch.device) -> Tensor:
+def _numbers(text: str, numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept, so that a steady call copies nothing to a GPU. The text tells 0.0 from -0.0."""
     with torch.inference_mode(False):
-        return torch.tensor(numbers, dtype=torch.float64, device=device)
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(device, dtype)

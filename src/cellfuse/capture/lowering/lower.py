@@ -33,6 +33,7 @@ from cellfuse.errors import Refusal
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import Node, Role, Shape, walk
+from cellfuse.ir.node import Op as NodeOp
 
 MAX_OPS = 5000
 MAX_PROPOSALS = 2  # of where the rows lie, beside the first axis
@@ -67,6 +68,7 @@ class Captured:
     axes: Axes | None = None  # None if the rows are the first axis of every input and state
     complex_ys: tuple[int, ...] | None = None  # None if nothing in the step is complex
     surplus: float = 0.0  # above 1, long transforms or selections make a kernel slower than the plain loop
+    numbers_dtype: torch.dtype = torch.float64  # of their feed; the loop's own, if nothing else reads them
     is_confirmed: bool = False  # two consecutive steps have given this graph
 
 
@@ -134,6 +136,8 @@ def lower(trace: Trace, axes: Axes | None = None, pool: Pool | None = None) -> C
                 lowering.follow_ops()
             captured = lowering.finish()
             captured.surplus = surplus(trace)
+            if _is_all_floats(captured):
+                captured.numbers_dtype = captured.dtype
             if real is not trace:
                 captured.complex_ys = tuple(i for i, y in enumerate(real.ys) if y in real.interleaved)
             return captured
@@ -142,6 +146,12 @@ def lower(trace: Trace, axes: Axes | None = None, pool: Pool | None = None) -> C
             if not lowering.cx.has_guessed:
                 break
     raise refusals[0]
+
+
+def _is_all_floats(captured: Captured) -> bool:
+    """Whether no foreign op and no integer output could need more precision than the loop has."""
+    has_foreign = any(node.op is NodeOp.FOREIGN for node in walk(captured.step.roots))
+    return not has_foreign and all(y.dtype.is_floating_point for y in captured.layouts)
 
 
 def _check_pooled(following: list[Node]) -> None:
