@@ -217,7 +217,8 @@ def test_the_short_cut_serves_the_gpu_back_end_too(dtype):
     with torch.no_grad():
         with mock.patch.object(StockLayers, "__init__", None):
             result = module(x, state)
-        assert_close(result, run_torch(module, x, state))
+        tolerance = 8 * torch.finfo(dtype).eps
+        torch.testing.assert_close(result, run_torch(module, x, state), rtol=0, atol=tolerance)
         with pytest.raises(RuntimeError, match="Expected hidden"):
             module(x, state.reshape(2, 5, 4))
         module.weight_hh_l1.data = module.weight_hh_l1.data.t()
