@@ -151,7 +151,8 @@ class _Fused(nn.RNNBase):
             is_packed or input.dim() == 3
         ):
             return None
-        if not tokens.is_cpu and lengths is None and not self.skip_input:  # torch's own module covers it
+        is_for_gpu = not tokens.is_cpu or self.backend == "triton"
+        if is_for_gpu and lengths is None and not self.skip_input:  # torch's own module covers it
             options = Options(self.recompute, self.algorithm, self.backend, self.strict)
             if cudnn.has_first_claim(frozen.for_module(self, options), tokens):
                 return None
