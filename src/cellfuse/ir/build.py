@@ -32,7 +32,8 @@ def iota(size: int, axis: int = 0, rank: int = 1) -> Node:
 
 def pointwise(op: str, *operands: Operand) -> Node:
     nodes = [x if isinstance(x, Node) else const(x) for x in operands]
-    shape = np.broadcast_shapes(*(node.shape for node in nodes))
+    shapes = {node.shape for node in nodes} - {()}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     nodes = [expand(node, shape) for node in nodes]
     if (simpler := _simplify(op, nodes)) is not None:
         return simpler

@@ -183,11 +183,21 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
     return order
 
 
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """`starts`, their neighbours, and so on. Unlike the operands of nodes, neighbours may form circles."""
+    found, stack = set(), list(starts)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += neighbours(node)
+    return found
+
+
 def downstream(nodes: list[Node], is_source: Callable[[Node], bool]) -> set[Node]:
     """The sources among `nodes`, which are in `walk` order, and all that depend on one."""
     found: set[Node] = set()
     for node in nodes:
-        if is_source(node) or any(arg in found for arg in node.args):
+        if is_source(node) or not found.isdisjoint(node.args):
             found.add(node)
     return found
 

@@ -1,5 +1,6 @@
 """Constructors that rearrange elements without computing: views, and their inverse, `assemble`."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +17,12 @@ def squeezed(shape: Sequence[int]) -> Shape:
 
 def dense(shape: Sequence[int], offset: int = 0) -> Window:
     """The window of a contiguous run of elements."""
-    return Window(offset, tuple(math.prod(shape[i + 1 :]) if n != 1 else 0 for i, n in enumerate(shape)))
+    return Window(offset, _dense_strides(tuple(shape)))
+
+
+@functools.lru_cache(4096)
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(int(math.prod(shape[i + 1 :])) if n != 1 else 0 for i, n in enumerate(shape))
 
 
 def is_dense(shape: Shape, window: Window) -> bool:
@@ -121,6 +127,8 @@ def _restride(node: Node, shape: Sequence[int], strides: Sequence[int], shift: i
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
+    if shape == node.shape and node.op is not Op.VIEW:
+        return node
     assert math.prod(shape) == node.size, f"cannot reshape {node} to {shape}"
     if squeezed(shape) != squeezed(node.shape):
         return view(node, shape, dense(shape))
@@ -134,6 +142,8 @@ def squeeze(node: Node) -> Node:
 
 def expand(node: Node, shape: Sequence[int]) -> Node:
     """Broadcast, as torch does."""
+    if shape == node.shape and node.op is not Op.VIEW:
+        return node
     return _restride(node, shape, (0,) * (len(shape) - len(node.shape)) + unwrap(node)[1].strides)
 
 

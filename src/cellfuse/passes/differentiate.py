@@ -16,7 +16,7 @@ import numpy as np
 
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Gradient, Next, Outer, Program, Step, Store
-from cellfuse.ir.node import Node, Role, Shape, Window, walk
+from cellfuse.ir.node import Node, Role, Shape, Window, reachable, walk
 from cellfuse.ir.ops import OPS
 
 
@@ -27,33 +27,28 @@ def _differentiable_operands(node: Node) -> tuple[Node, ...]:
 
 def active(step: Step, wanted: Iterable[Node]) -> set[Node]:
     """The varied nodes: at some step they depend differentiably on the inputs and states in `wanted`."""
-    nodes, found = walk(step.roots), set(wanted)
-    while True:
-        for node in nodes:
-            if any(arg in found for arg in _differentiable_operands(node)):
-                found.add(node)
-        reached = {state for state, new in zip(step.state, step.next) if new in found} - found
-        if not reached:
-            return found
-        found |= reached
+    dependents: dict[Node, list[Node]] = defaultdict(list)
+    for node in walk(step.roots):
+        for operand in _differentiable_operands(node):
+            dependents[operand].append(node)
+    for state, new in zip(step.state, step.next):
+        dependents[new].append(state)
+    return reachable(wanted, dependents.__getitem__)
 
 
 def live_states(
     step: Step, varied: set[Node], outputs: Iterable[int], states: Iterable[int]
 ) -> tuple[int, ...]:
     """The states that have a gradient at some step, given the outputs and final states that have one."""
-    nodes = walk(step.roots)
-    live = set(states)
-    found = {step.outputs[i] for i in outputs}
-    while True:
-        found |= {step.next[i] for i in live}
-        for node in reversed(nodes):
-            if node in found and node in varied:
-                found.update(_differentiable_operands(node))
-        reached = {i for i, state in enumerate(step.state) if state in found and state in varied} - live
-        if not reached:
-            return tuple(sorted(live))
-        live |= reached
+    updates, given = dict(zip(step.state, step.next)), set(states)
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        if node not in varied:
+            return ()
+        return (updates[node],) if node in updates else _differentiable_operands(node)
+
+    found = reachable([*(step.outputs[i] for i in outputs), *(step.next[i] for i in given)], sources) & varied
+    return tuple(i for i, state in enumerate(step.state) if i in given or state in found)
 
 
 def differentiate(
@@ -104,12 +99,15 @@ class _Adjoints:
         return [(reduce(add, parts), window) for (_, window), parts in self.received[node].items()]
 
     def total(self, node: Node) -> Node | None:
+        received = self.pieces(node)
+        if len(received) <= 1:
+            return views.assemble(node.shape, received) if received else None
         layers: list[tuple[np.ndarray, list[views.Piece]]] = []  # the pieces of a layer don't overlap
-        for g, window in self.pieces(node):
+        for g, window in received:
             places = views.positions(g.shape, window)
             layer = next((layer for layer in layers if not layer[0][places].any()), None)
             if layer is None:
                 layers.append(layer := (np.zeros(node.size, bool), []))
             layer[0][places] = True
             layer[1].append((g, window))
-        return reduce(add, (views.assemble(node.shape, pieces) for _, pieces in layers)) if layers else None
+        return reduce(add, (views.assemble(node.shape, pieces) for _, pieces in layers))

@@ -38,7 +38,9 @@ def split(step: Step, exact: Collection[Node]) -> Split:
                 node.attr.where,
             )
     handed = [node for node in step.outputs if node not in late and (node in recurrent or node not in exact)]
-    handed += [arg for node in nodes if node in late for arg in node.args if arg in recurrent - late]
+    handed += [
+        arg for node in nodes if node in late for arg in node.args if arg in recurrent and arg not in late
+    ]
     handed = list(dict.fromkeys(handed))
 
     roots = [*step.next, *handed]

@@ -45,8 +45,8 @@ def fuse_products(program: Program, hoist: bool, with_biases: bool = True) -> Pr
                 groups.setdefault(stage, []).append(new[node])
         if not groups:
             return None
-        biases = [node for node in addends if views.unwrap(node)[0].role is Role.SHARED]
-        rest = [new[n] for n in addends if n not in biases and not (n.op is Op.MATMUL and is_inner(n))]
+        biases = [node for node in addends if _is_shared(node)]
+        rest = [new[n] for n in addends if not _is_shared(n) and not (n.op is Op.MATMUL and is_inner(n))]
         products = []
         if biases and not with_biases:
             rest, biases = [*rest, reduce(add, biases)], []
@@ -60,6 +60,10 @@ def fuse_products(program: Program, hoist: bool, with_biases: bool = True) -> Pr
         is_sum = node.op is Pointwise.ADD and len(node.shape) == 1 and not is_inner(node)
         new[node] = (merged(node) if is_sum else None) or build.rebuild(node, [new[a] for a in node.args])
     return program.mapped(new)
+
+
+def _is_shared(node: Node) -> bool:
+    return views.unwrap(node)[0].role is Role.SHARED
 
 
 def materialize_operands(program: Program) -> Program:

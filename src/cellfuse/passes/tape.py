@@ -12,13 +12,15 @@ does, but not a gate: in bfloat16 there is no number between 0.996 and 1.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 from cellfuse.ir import build, views
 from cellfuse.ir.graph import Next, Output, Program, Step, Store
-from cellfuse.ir.node import REDUCTIONS, Node, Op, Pointwise, Port, Role, users, walk
+from cellfuse.ir.node import REDUCTIONS, Node, Op, Pointwise, Port, Role, reachable, users, walk
 from cellfuse.ir.ops import OPS
+from cellfuse.passes.flow import Capacities, saturate
 
 Tape = dict[Node, int]  # a saved value, and its offset in the record of a token
 _MIN_DEPTH = 16
@@ -55,10 +57,7 @@ def backward_program(step: Step, gradients: Program, tape: Tape) -> Program:
 
 def _with_replays(roots: Sequence[Node], updates: dict[Node, Node]) -> set[Node]:
     """What `roots` depend on, at this step or through the state at earlier ones."""
-    found = set(walk(roots))
-    while more := [new for state, new in updates.items() if state in found and new not in found]:
-        found.update(walk(more))
-    return found
+    return reachable(roots, lambda node: (updates[node],) if node in updates else node.args)
 
 
 def is_sum_of_products(node: Node) -> bool:
@@ -80,15 +79,13 @@ def choose_tape(step: Step, gradients: Program, near_products: bool = False) -> 
     marks = tuple(node for node in walk(step.roots) if node.op is Pointwise.RECOMPUTED)
     marked = {views.unwrap(n)[0] for n in forward_program(step._replace(state=(), outputs=marks), {}).roots}
     # Nor is anything saved in a marked value's stead.
+    stored = set(forward.roots)
     for node, using in reversed(users(nodes).items()):
-        if using and marked.issuperset(using) and node not in forward.roots:
+        if using and marked.issuperset(using) and node not in stored:
             marked.add(node)
-    tape: Tape = {}
-    # Wide values first, so that they keep the alignment of the record.
-    for node in sorted(_minimum_cut(nodes, costly, read, near_products), key=lambda node: -node.size):
-        if node not in marked:
-            tape[node] = record_size(tape)
-    return tape
+    saved = [node for node in _minimum_cut(nodes, costly, read, near_products) if node not in marked]
+    saved.sort(key=lambda node: -node.size)  # so that wide values keep the alignment of the record
+    return dict(zip(saved, accumulate((node.size for node in saved), initial=0)))
 
 
 def _is_product(node: Node) -> bool:
@@ -121,7 +118,7 @@ def _minimum_cut(nodes: list[Node], sources: list[Node], sinks: list[Node], near
     unlimited = 1 << 60
     index = {node: 2 * i + 2 for i, node in enumerate(nodes)}  # flow enters at i and leaves at i + 1
     start, goal = 0, 1
-    capacity: dict[int, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    capacity: Capacities = defaultdict(lambda: defaultdict(int))
     for node, i in index.items():
         capacity[i][i + 1] = unlimited if node.op is Op.VIEW else node.size
         for arg in node.args:
@@ -131,21 +128,5 @@ def _minimum_cut(nodes: list[Node], sources: list[Node], sinks: list[Node], near
         capacity[start][index[node]] = unlimited
     for node in sinks if near_sources else sources:
         capacity[index[node] + 1][goal] = unlimited
-    while True:
-        parent, queue = {start: start}, deque([start])
-        while queue and goal not in parent:
-            here = queue.popleft()
-            for there, left in capacity[here].items():
-                if left and there not in parent:
-                    parent[there] = here
-                    queue.append(there)
-        if goal not in parent:
-            return [node for node, i in index.items() if i in parent and i + 1 not in parent]
-        path, there = [], goal
-        while there != start:
-            path.append((parent[there], there))
-            there = parent[there]
-        flow = min(capacity[a][b] for a, b in path)
-        for a, b in path:
-            capacity[a][b] -= flow
-            capacity[b][a] += flow
+    reached = saturate(capacity, start, goal)
+    return [node for node, i in index.items() if i in reached and i + 1 not in reached]

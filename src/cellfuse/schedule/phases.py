@@ -104,6 +104,7 @@ class _Scheduler:
         self.expanded = expanded
         self.stored: set[Node] = set()  # have a buffer, or are about to get one
         self.computed_in: dict[Node, tuple[Sweep, Phase]] = {}  # each value's sweep, and that sweep's phase
+        self.writes: set[tuple[Sweep, Write]] = set()
 
     def stage(self, writes: list[Write], kept: list[Node]) -> list[Phase]:
         earlier = self.stored | (self.computed_in.keys() - self.expanded)
@@ -119,7 +120,7 @@ class _Scheduler:
             elif _in_registers(node):
                 if node not in self.stored:
                     self.stored.add(node)
-                    jobs.append((times[node], Write(node, node, views.dense(node.shape))))
+                    jobs.append((times[node], _kept(node)))
                 return _later(times[node])
             return times[node]
 
@@ -140,7 +141,7 @@ class _Scheduler:
                 self.stored.add(node)
             elif node.op in NESTS:
                 ready = max(map(in_memory, node.args))
-                jobs.append((ready, Write(node, node, views.dense(node.shape))))
+                jobs.append((ready, _kept(node)))
                 times[node] = _later(ready)
                 self.stored.add(node)
             else:
@@ -180,17 +181,26 @@ class _Scheduler:
                 self.computed_in[node] = sweep, phase
             elif node not in sweep.nodes:
                 self._keep(node)
-        if write not in sweep.writes:
+        self._add(write, sweep)
+
+    def _add(self, write: Write, sweep: Sweep) -> None:
+        if (sweep, write) not in self.writes:
+            self.writes.add((sweep, write))
             sweep.writes.append(write)
 
     def _is_written(self, node: Node) -> bool:
-        return any(write.into is node for write in self.computed_in[node][0].writes)
+        return (self.computed_in[node][0], _kept(node)) in self.writes
 
     def _keep(self, node: Node) -> None:
         """Have the sweep that computed `node` store it too."""
         if node in self.computed_in and not self._is_written(node):
             self.stored.add(node)
-            self.computed_in[node][0].writes.append(Write(node, node, views.dense(node.shape)))
+            self._add(_kept(node), self.computed_in[node][0])
+
+
+def _kept(node: Node) -> Write:
+    """The write of a value into its own buffer."""
+    return Write(node, node, views.dense(node.shape))
 
 
 def _later(time: Time) -> Time:

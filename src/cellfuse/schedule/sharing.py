@@ -135,13 +135,15 @@ def _is_unitwise(phase: Phase) -> bool:
 
 def _place_barriers(phases: list[Phase], repeats: int) -> None:
     """Workers meet before a phase that touches what another worker has touched since they last met."""
-    pending: list[_Access] = []
+    pending: dict[object, set[tuple[Hashable | None, bool]]] = defaultdict(set)
     for phase in phases * repeats:
         accesses = list(_accesses(phase))
         phase.barrier = phase.barrier or any(
-            buffer == other
+            (writes or other_writes) and (owner is None or owner != other_owner)
             for buffer, owner, writes in accesses
-            for other, other_owner, other_writes in pending
-            if (writes or other_writes) and (owner is None or owner != other_owner)
+            for other_owner, other_writes in pending[buffer]
         )
-        pending = accesses if phase.barrier else pending + accesses
+        if phase.barrier:
+            pending.clear()
+        for buffer, owner, writes in accesses:
+            pending[buffer].add((owner, writes))

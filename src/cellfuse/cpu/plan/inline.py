@@ -6,7 +6,7 @@ The shared routine costs a call for each tile, a trip through memory for each su
 for a few columns. Code written for one product's sizes has none of these, but takes longer to compile.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container
 
 from cellfuse.ir import views
@@ -51,10 +51,13 @@ def inline(schedule: Schedule, lanes: int, itemsize: int, bundle: int, narrow: C
 
 def _inlined(phase: Phase, products: list[Product], readers: Counter[Node]) -> Phase:
     sweeps = [Sweep(sweep.shape, sweep.nodes, list(sweep.writes), nest=sweep.nest) for sweep in phase.sweeps]
-    loads = {sweep: sweep.loads() for sweep in sweeps}
+    loads: dict[Node, list[tuple[Sweep, Node]]] = defaultdict(list)
+    for sweep in sweeps:
+        for node in sweep.loads():
+            loads[views.unwrap(node)[0]].append((sweep, node))
     alone: dict[object, Sweep] = {}  # for results that are first read in another arrangement
     for part in (part for product in products for part in product.parts):
-        uses = [(sweep, node) for sweep in sweeps for node in loads[sweep] if views.unwrap(node)[0] is part]
+        uses = loads[part]
         is_direct = (
             bool(uses)
             and not uses[0][0].nest
@@ -64,4 +67,5 @@ def _inlined(phase: Phase, products: list[Product], readers: Counter[Node]) -> P
         home.products.append(part)
         if readers[part] > is_direct:
             home.writes.append(Write(part, part, views.dense(part.shape)))
-    return Phase([p for p in phase.products if p not in products], [*alone.values(), *sweeps])
+    taken = set(products)
+    return Phase([p for p in phase.products if p not in taken], [*alone.values(), *sweeps])

@@ -1,5 +1,6 @@
 """Keep a large state in one place, so that a step moves it through the caches once."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from cellfuse.ir import views
@@ -19,9 +20,10 @@ class States(NamedTuple):
 def place_states(schedule: Schedule, buffers: Buffers, is_backward: bool) -> States:
     """Also removes the writes of those copies from the `schedule`."""
     in_place, homes = set(), {}
-    readers = [(buffer, phase) for _, phase in schedule.phases() for buffer, _ in phase.reads()]
+    readers = Counter(buffer for _, phase in schedule.phases() for buffer, _ in phase.reads())
     for _, phase in schedule.phases():
         for sweep in phase.sweeps:
+            loads = set(sweep.loads())
             for value, into, window, _, _ in list(sweep.writes):
                 if not isinstance(into, Next) or value.size < max(_LARGE, into.of.size):
                     continue
@@ -29,7 +31,7 @@ def place_states(schedule: Schedule, buffers: Buffers, is_backward: bool) -> Sta
                 if buffers.places[state].space is not Space.CARRY or window != views.dense(value.shape):
                     continue
                 # The sweep loads the old element once, before it computes the new one.
-                is_only_read = sum(buffer is state for buffer, _ in readers) == 1 and state in sweep.loads()
+                is_only_read = readers[state] == 1 and state in loads
                 if is_only_read and state in walk([value], lambda node, own=sweep.nodes: node not in own):  # type: ignore[misc]
                     in_place.add(state)
                 # After a row's last step, the state goes to the caller's tensor, which can be read as well.
