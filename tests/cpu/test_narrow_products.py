@@ -169,7 +169,7 @@ def test_each_processor_gets_its_instruction_and_calls_no_library(triple, featur
     processor = target.described(triple, "x86-64" if triple == X86 else "generic", features)
     routines = Library(processor, Precision(torch.float32, (), (), torch.float32, torch.int8)).routines()
     modules = [generate() for name, generate in routines.items() if re.search("int8|quantise", name)]
-    assert len(modules) == 3
+    assert len(modules) == 2 + processor.machine.panel_vectors
     text = "\n".join(jit.assembly(str(module), processor) for module in modules)
     assert re.search(instruction, text)
     assert all(name.startswith(("llvm.", "cellfuse_product")) for own in modules for name in own.declarations)

@@ -43,6 +43,14 @@ def imports(system, *modules):
     return {name for code in codes for name in symbols.undefined(code)}
 
 
+@pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "armv7-unknown-linux-gnueabihf"])
+def test_the_imports_of_an_elf_object_are_found_at_either_width(triple):
+    source = "declare void @one() declare void @other() declare void @unused()\n"
+    source += "define void @own() #0 { call void @other() call void @one() ret void }"
+    system = target.described(triple, "generic", "")
+    assert symbols.undefined(jit.compile_object(source, system)) == ["one", "other"]
+
+
 @each_system
 def test_kernels_import_only_shared_routines_and_the_scheduler(system):
     library = Library(system, FLOAT32)

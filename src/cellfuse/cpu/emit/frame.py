@@ -1,5 +1,6 @@
 """What a thread knows while it runs a kernel: its arguments, its place in a team, and its buffers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from cellfuse.cpu.routines.library import TYPES, Library
 from cellfuse.ir import views
 from cellfuse.ir.graph import Target
 from cellfuse.ir.node import Node
-from cellfuse.schedule.buffers import LINE, Space
+from cellfuse.schedule.buffers import LINE, Place, Space
 
 
 class BlockStep(NamedTuple):
@@ -30,7 +31,9 @@ class Frame:
         self.fn, self.plan, self.library, self.real = fn, plan, library, library.real
         self.words: Pointer = arguments[0]
         self.signature = abi.Signature.of(plan)
+        self.word_of = functools.cache(self.signature.word_of)
         self.records = records = plan.buffers.records
+        self.carried = dict.fromkeys(abi.carried(plan))
 
         # The runtime may give fewer threads than were asked for. Teams then shrink, and take turns.
         self.thread, self.threads = arguments[1:]
@@ -64,7 +67,7 @@ class Frame:
     def _constant(self, index: int, type: Type, name: str) -> Value:
         """An argument. It has its `name` in the IR too."""
         text = f"load {type}, {self.words + index}, align 8, !invariant.load !{{}}"
-        return self.fn.emit(text, type, f"{name}.")
+        return self.fn.compute(text, type, f"{name}.")
 
     def pointer(self, field: str, element: Type | None = None) -> Pointer:
         return self._constant(abi.FIELDS[field], PTR, field).pointing_to(element or self.real)
@@ -74,7 +77,7 @@ class Frame:
         precision, (kind, number) = self.plan.precision, abi.key_of(item)
         formats = {"input": precision.inputs, "gradient": precision.inputs}.get(kind, precision.outputs)
         element = self.real if kind in ("init", "final") else TYPES[formats[number]]
-        at = self.signature.word_of((kind, number))
+        at = self.word_of((kind, number))
         address, step_stride, row_stride = (
             self._constant(at + i, I64 if i else PTR, f"{kind}{number}.{name}")
             for i, name in enumerate(abi.TENSOR_FIELDS)
@@ -163,16 +166,21 @@ class Frame:
         address, _, stride = self.tensor(item)
         return address + index * stride
 
-    def buffer(self, node: Node, moment: BlockStep | None, row: Int) -> tuple[Pointer, int]:
-        """Where a row of an inner value is, and the stride of rows. Without a moment, `row` counts tokens."""
+    def place(self, node: Node) -> Place:
+        """Of the first element of an inner value, or of a view of one."""
         base, window = views.unwrap(node)
         space, offset = self.plan.buffers.places[base]
+        return Place(space, offset + window.offset)
+
+    def buffer(self, node: Node, moment: BlockStep | None, row: Int) -> tuple[Pointer, int]:
+        """Where a row of an inner value is, and the stride of rows. Without a moment, `row` counts tokens."""
+        base, (space, offset) = views.unwrap(node)[0], self.place(node)
         if moment is not None and space is Space.BLOCK:
             row = moment.offset + row
         elif moment is not None and space is Space.CARRY and base not in self.plan.states.in_place:
             row = (moment.position & 1) * self["group_rows"] + row
         stride = 0 if space is Space.LOCAL else self.records[space]
-        return self.bases[space] + row * stride + (offset + window.offset), stride
+        return self.bases[space] + row * stride + offset, stride
 
     def spans(self, operands: list[tuple[Pointer, Int, Int]]) -> tuple[Pointer, int]:
         """The left operand of a product, from the address, row stride and length of each part."""
@@ -185,8 +193,11 @@ class Frame:
     def fill(self, to: Pointer, start: Int, stop: Int, source: Pointer | None = None) -> None:
         """Copy a range of elements, or clear it."""
         fn, lanes = self.fn, self.library.lanes
-        middle = fn.value(stop) - ((fn.value(stop) - start) & (lanes - 1))
+        count = stop - start
+        middle = stop - (count & (lanes - 1))
         for width, low, high in ((lanes, start, middle), (1, middle, stop)):
+            if isinstance(count, int) and low == high:
+                continue
             with fn.loop(low, high, width) as i:
                 (to + i).store(
                     fn.value(0, to.number.times(width)) if source is None else (source + i).load(width)

@@ -4,20 +4,46 @@ Each team has its own sums. With one team, the last product that adds to a sum w
 With more, all threads add up the teams' copies, each thread some rows of every matrix.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from cellfuse.cpu.emit.frame import Frame
 from cellfuse.cpu.llvm.builder import Int, Pointer, Value
-from cellfuse.cpu.plan.sums import Accumulator
+from cellfuse.cpu.plan.sums import Accumulator, Weight
 from cellfuse.cpu.plan.tiles import columns
 from cellfuse.ir import views
 from cellfuse.ir.graph import Gradient, Store
-from cellfuse.ir.node import Window
+from cellfuse.ir.node import Matrix, Node, Window
 from cellfuse.schedule.buffers import LINE, Space, round_up
 from cellfuse.schedule.stages import Total
 
 _TOKENS = 256  # of one pass of a weight gradient: its right operand should stay in cache
+
+
+class _Kind(NamedTuple):
+    """What the code for one a' @ b depends on. The gates of a cell are of one kind, and share a loop."""
+
+    weights: Node
+    matrix: Matrix  # with an offset of 0
+    pitch: int  # of its accumulator
+    repeats: int
+    spaces: tuple[Space, ...]  # of a and b
+    starts_sum: bool
+    is_direct: bool  # whether it ends the sum, and can write that into the gradient
+
+
+class _Places(NamedTuple):
+    """The offsets of one a' @ b: in a team's accumulators, in the gradient, and in a token's record.
+
+    They are numbers in a table, and values once they are loaded from it.
+    """
+
+    sums: Any
+    gradient: Any
+    a: Any
+    b: Any
 
 
 def clear_totals(frame: Frame) -> None:
@@ -37,27 +63,43 @@ def accumulate(frame: Frame, opens: Value, closes: Value) -> None:
     if not frame.plan.sums.size:
         return
     frame.team_barrier()
-    passes = ((frame.tokens + (_TOKENS - 1)) // _TOKENS).at_least(1)
     for weight in frame.plan.sums.weights:
-        for into in weight.parts:
-            for pair, (a, b) in enumerate(into.pairs):
-                repeats = a.size // into.matrix.k
-                # Where each token holds a matrix, a pass may as well run down that.
-                is_by_token = (frame.tokens > 0) & (frame.tokens < repeats) if repeats > 1 else None
-                count = _either(is_by_token, frame.tokens, passes * repeats)
-                with fn.loop(0, count) as i:
-                    is_first = opens & i.eq(0 if pair == 0 else -1)
-                    is_last = closes & i.eq(count - 1) & frame["teams"].eq(1)
-                    is_final = is_last if weight.is_direct and pair == len(into.pairs) - 1 else None
-                    first, last = (n * frame.tokens // passes for n in (i % passes, i % passes + 1))
-                    token, repeat = _either(is_by_token, i, first), _either(is_by_token, 0, i // passes)
-                    operands = []
-                    for node, width in ((a, into.matrix.k), (b, into.matrix.n)):
-                        address, stride = frame.buffer(node, None, token)
-                        operands.append((address + repeat * width, _either(is_by_token, width, stride)))
-                    _add_outer(
-                        frame, into, operands, _either(is_by_token, repeats, last - first), is_first, is_final
-                    )
+        for kind, group in groupby(_outers(frame, weight), lambda outer: outer[0]):
+            rows = [places for _, places in group]
+            table = fn.table(rows)
+            with fn.loop(0, len(rows)) as i:
+                _add_passes(frame, kind, _Places(*table(i)), opens, closes)
+
+
+def _outers(frame: Frame, weight: Weight) -> Iterator[tuple[_Kind, _Places]]:
+    for into in weight.parts:
+        matrix = into.matrix._replace(offset=0)
+        for i, pair in enumerate(into.pairs):
+            spaces, offsets = zip(*map(frame.place, pair))
+            is_direct = weight.is_direct and i == len(into.pairs) - 1
+            kind = _Kind(
+                into.weights, matrix, into.pitch, pair[0].size // matrix.k, spaces, i == 0, is_direct
+            )
+            yield kind, _Places(into.offset, into.matrix.offset, *offsets)
+
+
+def _add_passes(frame: Frame, kind: _Kind, places: _Places, opens: Value, closes: Value) -> None:
+    repeats, passes = kind.repeats, ((frame.tokens + (_TOKENS - 1)) // _TOKENS).at_least(1)
+    # Where each token holds a matrix, a pass may as well run down that.
+    is_by_token = (frame.tokens > 0) & (frame.tokens < repeats) if repeats > 1 else None
+    count = _either(is_by_token, frame.tokens, passes * repeats)
+    with frame.fn.loop(0, count) as i:
+        is_first = opens & i.eq(0 if kind.starts_sum else -1)
+        is_final = closes & i.eq(count - 1) & frame["teams"].eq(1) if kind.is_direct else None
+        first, last = (n * frame.tokens // passes for n in (i % passes, i % passes + 1))
+        token, repeat = _either(is_by_token, i, first), _either(is_by_token, 0, i // passes)
+        operands = []
+        for space, offset, width in zip(kind.spaces, (places.a, places.b), (kind.matrix.k, kind.matrix.n)):
+            address = frame.bases[space] + (token * frame.records[space] + offset + repeat * width)
+            operands.append((address, _either(is_by_token, width, frame.records[space])))
+        _add_outer(
+            frame, kind, places, operands, _either(is_by_token, repeats, last - first), is_first, is_final
+        )
 
 
 def _either(condition: Value | None, chosen: Int, other: Int) -> Any:
@@ -66,14 +108,15 @@ def _either(condition: Value | None, chosen: Int, other: Int) -> Any:
 
 def _add_outer(
     frame: Frame,
-    into: Accumulator,
+    kind: _Kind,
+    places: _Places,
     operands: list[tuple[Pointer, Int]],
     tokens: Value,
     is_first: Value,
     is_final: Value | None,
 ) -> None:
     """This member's rows of a' @ b, over so many `tokens`. Each operand has their stride."""
-    fn, library, matrix, is_paired = frame.fn, frame.library, into.matrix, frame.plan.precision.is_paired
+    fn, library, matrix, is_paired = frame.fn, frame.library, kind.matrix, frame.plan.precision.is_paired
     panels = columns(matrix.n, library.lanes, frame.plan.machine.panel_vectors)
     table, (low, high), ((left, left_stride), (right, right_stride)) = (
         fn.table(panels),
@@ -85,11 +128,11 @@ def _add_outer(
         depth, pitch = (tokens + 1) >> 1, round_up(matrix.k, LINE) | LINE
         library.pack(fn, frame.pairs, pitch, left, (tokens, high - low, left_stride, 1))
         left, left_stride = frame.pairs, pitch
-    spans, sums = frame.spans([(left, 1, depth)]), frame.accumulators + (into.offset + low * into.pitch)
-    to: tuple[Pointer, Int] = sums, into.pitch
+    spans, sums = frame.spans([(left, 1, depth)]), frame.accumulators + (places.sums + low * kind.pitch)
+    to: tuple[Pointer, Int] = sums, kind.pitch
     if is_final is not None:
-        gradient = frame.tensor(Gradient(into.weights))[0] + (low * matrix.k_stride + matrix.offset)
-        to = is_final.select(gradient, sums), is_final.select(matrix.k_stride, into.pitch)
+        gradient = frame.tensor(Gradient(kind.weights))[0] + (low * matrix.k_stride + places.gradient)
+        to = is_final.select(gradient, sums), is_final.select(matrix.k_stride, kind.pitch)
     with fn.loop(0, len(panels)) as panel:
         column, vectors = table(panel)
         if is_final is not None:  # a gradient has no padding, so its last panel overlaps the one before
@@ -98,8 +141,9 @@ def _add_outer(
         if is_paired:
             own = left + depth * left_stride, vectors * library.lanes
             library.pack(fn, *own, right + column, (tokens, own[1], right_stride, 1))
-        addend = is_first.select(fn.null(frame.real), sums + column), is_first.select(0, into.pitch)
-        library.product(fn, vectors, high - low, (*spans, left_stride), own, (to[0] + column, to[1]), addend)
+        addend = is_first.select(fn.null(frame.real), sums + column), is_first.select(0, kind.pitch)
+        result, widths = (to[0] + column, to[1]), (width for _, width in panels)
+        library.product(fn, vectors, widths, high - low, (*spans, left_stride), own, result, addend)
 
 
 def write(frame: Frame) -> None:
@@ -110,20 +154,8 @@ def write(frame: Frame) -> None:
         if parts and not is_tiled:
             frame.fill(to, *frame.share_among_all(weights.size))
             frame.full_barrier()
-        for _, matrix, _, offset, pitch in parts:
-            # Rows of a matrix that share memory, as those of a broadcast weight do, go to one thread.
-            is_aliased = matrix.k_stride == 0
-            low, high = frame.share_among_all(1 if is_aliased else matrix.k)
-            shape = (high - low) * (matrix.k if is_aliased else 1), *matrix[2:]
-            source = frame.pointer("team_space") + (low * pitch + offset), pitch
-            with fn.when(frame["teams"] > int(is_direct)):
-                own, copies = (
-                    to + (low * matrix.k_stride + matrix.offset),
-                    (frame["teams"], frame["team_stride"]),
-                )
-                frame.library.collect(fn, own, shape, source, copies, not is_tiled)
-            if not is_tiled:
-                frame.full_barrier()
+        if parts:
+            _write_parts(frame, to, parts, is_tiled, is_direct)
         if totals:
             if is_tiled:
                 frame.full_barrier()
@@ -132,6 +164,25 @@ def write(frame: Frame) -> None:
                     frame.fill(to, 0, weights.size)
                 for store in totals:
                     _add_total(frame, store)
+
+
+def _write_parts(
+    frame: Frame, to: Pointer, parts: list[Accumulator], is_tiled: bool, is_direct: bool
+) -> None:
+    fn = frame.fn
+    table = fn.table([(part.offset, part.pitch, *part.matrix) for part in parts])
+    with fn.loop(0, len(parts)) as i:
+        start, pitch, offset, k, n, k_stride, n_stride = table(i)
+        # Rows of a matrix that share memory, as those of a broadcast weight do, go to one thread.
+        is_aliased = k_stride.eq(0)
+        low, high = frame.share_among_all(is_aliased.select(1, k))
+        shape = (high - low) * is_aliased.select(k, 1), n, k_stride, n_stride
+        source = frame.pointer("team_space") + (low * pitch + start), pitch
+        with fn.when(frame["teams"] > int(is_direct)):
+            copies = frame["teams"], frame["team_stride"]
+            frame.library.collect(fn, to + (low * k_stride + offset), shape, source, copies, not is_tiled)
+        if not is_tiled:
+            frame.full_barrier()
 
 
 def _add_total(frame: Frame, store: Store) -> None:

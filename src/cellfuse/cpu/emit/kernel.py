@@ -6,10 +6,10 @@ for each group of the team's rows, for each block of steps:
 write the weight gradients
 """
 
-from cellfuse.cpu import abi
 from cellfuse.cpu.emit import gradients, weights
 from cellfuse.cpu.emit.frame import Frame
 from cellfuse.cpu.emit.stages import emit_stage
+from cellfuse.cpu.llvm import pieces
 from cellfuse.cpu.llvm.builder import I64, Function, Module, Value
 from cellfuse.cpu.llvm.float_mode import float_mode
 from cellfuse.cpu.llvm.target import Target
@@ -23,6 +23,7 @@ ENTRY = "kernel"
 def emit(plan: KernelPlan, target: Target) -> Module:
     module = Module(target.has_fma)
     fn = Function(module, ENTRY, (I64, None, None))  # the words, this thread's number, and how many there are
+    fn.hides_counters = target.is_x86  # whose addresses scale an index for nothing
     with float_mode(fn, target):
         frame = Frame(fn, plan, Library(target, plan.precision), fn.arguments)
         with fn.when(frame["is_first"].ne(0)):
@@ -53,6 +54,7 @@ def emit(plan: KernelPlan, target: Target) -> Module:
             with fn.when(frame["is_last"].ne(0)):
                 frame.full_barrier()
                 gradients.write(frame)
+    pieces.divide(fn)
     return module
 
 
@@ -64,10 +66,11 @@ def _run_group(frame: Frame, rows: Value, opens: Value, closes: Value) -> None:
         frame.open_block(first + last - 1 - i if is_backward else i, rows)
         with fn.when(frame.tokens > 0):
             for stage in frame.plan.schedule.stages:
-                emit_stage(frame, stage)
+                with fn.apart():
+                    emit_stage(frame, stage)
         if is_backward:
             ends = opens & i.eq(first), closes & i.eq(last - 1)
-            with fn.when((frame.tokens > 0) | ends[0] | ends[1]):
+            with fn.when((frame.tokens > 0) | ends[0] | ends[1]), fn.apart():
                 gradients.accumulate(frame, *ends)
 
 
@@ -75,7 +78,7 @@ def _set_up_state(frame: Frame) -> None:
     """The final state starts as a copy of the first, or as zeros if that is null."""
     fn = frame.fn
     with fn.loop(*frame.share_among_all(frame["rows"])) as row:
-        for node in abi.carried(frame.plan):
+        for node in frame.carried:
             (init, _, init_stride), (final, _, stride) = frame.tensor(node), frame.tensor(Next(node))
             with fn.when(init.exists):
                 frame.fill(final + row * stride, 0, node.size, init + row * init_stride)

@@ -86,7 +86,7 @@ class _ContractionEmitter:
         group = self.tile.chains if is_last else 1
         looped = 0 if rounds * inner <= _MAX_UNROLLED else rounds - rounds % group
         if looped:
-            with self.fn.loop(0, looped, group) as i:
+            with self.fn.loop(0, looped, group, is_tight=True) as i:
                 first = at(i)
                 for n in range(group):
                     self._sum(at(n, first), loop + 1)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from cellfuse.cpu import abi
 from cellfuse.cpu.emit.frame import BlockStep, Frame
 from cellfuse.cpu.emit.nests import emit_nest
 from cellfuse.cpu.emit.sweeps import SweepEmitter
@@ -112,7 +111,7 @@ def _finder(frame: Frame, buffer: Any, moment: BlockStep, following: BlockStep) 
     if isinstance(buffer, Next):
         staying, is_kept = (
             consecutive(*frame.buffer(buffer.of, following, 0)),
-            buffer.of in abi.carried(plan),
+            buffer.of in frame.carried,
         )
         return lambda row: (row.first + row.place < following.live).select(
             staying(row), frame.row_of(buffer, row.caller) if is_kept else frame.discard

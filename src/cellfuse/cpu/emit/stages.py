@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from cellfuse.cpu import abi
 from cellfuse.cpu.emit.frame import BlockStep, Frame
 from cellfuse.cpu.emit.rows import Range, emit_sweeps
 from cellfuse.cpu.llvm.builder import Int, Pointer, Value
@@ -44,7 +43,7 @@ def _enter(frame: Frame, stage: Stage) -> None:
             index = frame.block * frame["rows"] + frame.first_row + row
             checkpoint, caller_row = frame.pointer("checkpoints") + index * record, frame.indices(row)[0]
             for node in stage.carries:
-                is_replay = node not in abi.carried(plan)
+                is_replay = node not in frame.carried
                 source = checkpoint + saved[node] if is_replay else frame.row_of(Next(node), caller_row)
                 frame.fill(frame.buffer(node, moment, row)[0], 0, node.size, source)
                 if node in saved and not is_replay:
@@ -133,6 +132,7 @@ def _product(
 ) -> None:
     fn, plan, tiling, lanes = frame.fn, frame.plan, frame.plan.tiling, frame.library.lanes
     table, part, count = fn.table(tiling.panels[product]), product.parts[0], rows[1] - rows[0]
+    widths = {panel.vectors for panel in tiling.panels[product]}
     # Where each row holds a matrix, tiles run down that, unless the rows are more.
     is_by_row = fn.value(count).at_most(_TALL) <= product.repeats if product.repeats > 1 else None
 
@@ -172,7 +172,7 @@ def _product(
                 to = result + column, stride
                 addend = to if done else (weights if has_bias(product) else fn.null(frame.real), 0)
                 right = weights + pitch * (1 + done), pitch
-                frame.library.product(fn, vectors, height, operand, right, to, addend, is_narrow)
+                frame.library.product(fn, vectors, widths, height, operand, right, to, addend, is_narrow)
 
 
 def _unpacked_products(

@@ -5,6 +5,7 @@ instructions, and a processor does not look far enough ahead to overlap one vect
 """
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
@@ -45,6 +46,9 @@ class SweepEmitter:
         self.frame, self.fn, self.sweep, self.addresses, self.keys = frame, frame.fn, sweep, addresses, keys
         self.rows, self.lanes = len(addresses), frame.library.lanes
         self.leads = leads
+        self.writes_of: dict[Node, list[int]] = {}  # as places among the sweep's writes
+        for i, write in enumerate(sweep.writes):
+            self.writes_of.setdefault(write.value, []).append(i)
         self.indices: list[Value] = []
         self.running: dict[Write, list[Variable]] = {}  # each row's reductions along the innermost axis
 
@@ -57,8 +61,9 @@ class SweepEmitter:
         *outer, width = self.sweep.shape or (1,)
         step = lanes * self._vectors(-(-width // lanes), is_usual)
         bounds = [slabs if slabs and not axis else (0, size) for axis, size in enumerate(outer)]
+        loop = partial(fn.loop, is_tight=bool(outer))  # the lines of a matrix are short, and many
         with ExitStack() as loops:
-            self.indices = [loops.enter_context(fn.loop(*own)) for own in bounds]
+            self.indices = [loops.enter_context(loop(*own)) for own in bounds]
             vector = self.frame.real.times(min(lanes, packs.fitting(width)))
             for write in self.sweep.writes:
                 if write.axis == len(outer):
@@ -68,11 +73,11 @@ class SweepEmitter:
                 start, stop = units[0], units[1].at_most(width - tail)
                 for size in dict.fromkeys((step, lanes)):
                     end = stop - (stop - start) % size
-                    with fn.loop(start, end, size) as unit:
+                    with loop(start, end, size) as unit:
                         self._body(unit, size)
                     start = end
             elif width >= step:
-                with fn.loop(0, width - tail, step) as unit:
+                with loop(0, width - tail, step) as unit:
                     self._body(unit, step)
             if tail:
                 if units:
@@ -112,9 +117,9 @@ class SweepEmitter:
 
         def write(nodes: Collection[Node]) -> None:
             """At once, to free the registers. A sweep never reads what it writes."""
-            for own in self.sweep.writes:
-                if own.value in nodes:
-                    self._write_tile(own, tile, value_of(own.value))
+            for i in sorted(i for node in nodes for i in self.writes_of.get(node, ())):
+                own = self.sweep.writes[i]
+                self._write_tile(own, tile, value_of(own.value))
 
         for batch in _batches(self.sweep, self.frame.plan.machine.overlap // len(tile)):
             writers: list[Callable[[], Value]] = []
@@ -128,7 +133,7 @@ class SweepEmitter:
             results = iter(fn.interleave(writers))
             values |= {node: [next(results) for _ in tile] for node in batch}
             write(batch)
-        write([w.value for w in self.sweep.writes if w.value not in self.sweep.nodes])
+        write([node for node in self.writes_of if node not in self.sweep.nodes])
 
     def _load(self, buffer: Node, window: Window, pack: Pack) -> Value:
         def load(row: int) -> Value:
@@ -213,7 +218,7 @@ def _is_slow(node: Node) -> bool:
 
 def _batches(sweep: Sweep, most: int) -> Iterator[list[Node]]:
     """The nodes in an order of computing them. Up to `most` slow ones that are independent come together."""
-    waiting = dict(sweep.nodes)
+    waiting = OrderedDict(sweep.nodes)  # a dict would search for its first item past all that have gone
 
     def needs(node: Node) -> list[Node]:
         return [found for found in walk(node.args, lambda n: n not in waiting) if found in waiting]

@@ -49,7 +49,7 @@ def _by_format(frame: Frame, patches: list[Patch]) -> Iterator[tuple[list[int], 
     formats = [TYPES[frame.plan.precision.inputs[patch.source.attr.number]] for patch in patches]
     for element in dict.fromkeys(formats):
         own = [patch for patch, format in zip(patches, formats) if format == element]
-        yield [frame.signature.word_of(abi.key_of(patch.source)) for patch in own], own, element
+        yield [frame.word_of(abi.key_of(patch.source)) for patch in own], own, element
 
 
 def _source(frame: Frame, word: Value, element: Type) -> Pointer:

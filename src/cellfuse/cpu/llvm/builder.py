@@ -7,6 +7,7 @@ relies on that: its replay must take the side of every threshold that forward to
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cellfuse.cpu.llvm.statements import Allocation, Arm, Block, Control, lines
+
 
 class Type(NamedTuple):
     scalar: str
     lanes: int = 0  # 0: not a vector
 
+    @functools.cache  # noqa: B019
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
 
@@ -37,6 +41,11 @@ class Type(NamedTuple):
     def alignment(self) -> int:
         """In bytes. A pointer's holds for processors of either width."""
         return 4 if self.scalar == "ptr" else self.bits // 8
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes on the stack: a power of two."""
+        return 1 << (max(1, self.bits * max(1, self.lanes) // 8) - 1).bit_length()
 
     @property
     def suffix(self) -> str:
@@ -71,7 +80,7 @@ def _binary(
             return apply(self.cast("trunc", "i32"), self.fn.value(other).cast("trunc", "i32")).cast(
                 "zext", "i64"
             )
-        return self.fn.emit(f"{op} {a}, {b.name}", self.type.of("i1") if "cmp" in op else self.type)
+        return self.fn.compute(f"{op} {a}, {b.name}", self.type.of("i1") if "cmp" in op else self.type)
 
     return apply
 
@@ -109,7 +118,7 @@ class Value:
     def select(self, chosen: Any, other: Any) -> Any:
         like = chosen if isinstance(chosen, Value) else other if isinstance(other, Value) else None
         type = I64 if like is None else like.type
-        result = self.fn.emit(
+        result = self.fn.compute(
             f"select {self}, {self.fn.value(chosen, type)}, {self.fn.value(other, type)}", type
         )
         return result.pointing_to(like.element) if isinstance(like, Pointer) else result
@@ -128,7 +137,7 @@ class Value:
             return high.cast(op, scalar).fma(2.0**32, low.cast(op, scalar))
         if self.fn.module.is_32_bit and op == "fptosi" and scalar == "i64":  # of an index or a small integer
             return self.at_most(2.0**31 - 128).cast(op, "i32").cast("sext", "i64")
-        return self.fn.emit(f"{op} {self} to {self.type.of(scalar)}", self.type.of(scalar))
+        return self.fn.compute(f"{op} {self} to {self.type.of(scalar)}", self.type.of(scalar))
 
     def reinterpret(self, type: Type) -> Value:
         return self.fn.emit(f"bitcast {self} to {type}", type)
@@ -170,7 +179,7 @@ class Pointer(Value):
     def __add__(self, offset: Int) -> Pointer:  # type: ignore[override]
         if isinstance(offset, int) and offset == 0:
             return self
-        return self.fn.emit(
+        return self.fn.compute(
             f"getelementptr {self.element}, {self}, {self.fn.value(offset)}", PTR
         ).pointing_to(self.element)
 
@@ -187,7 +196,7 @@ class Pointer(Value):
 
     @property
     def exists(self) -> Value:
-        return self.fn.emit(f"icmp ne {self}, null", I1)
+        return self.fn.compute(f"icmp ne {self}, null", I1)
 
     def load(self, lanes: int = 0, count: Int | None = None) -> Value:
         """A scalar, or a vector of which only the first `count` lanes touch memory; the rest are zero."""
@@ -227,7 +236,7 @@ def round_to_bfloat(value: Value) -> Value:
 
 class Variable:
     def __init__(self, initial: Value) -> None:
-        self._like, self._slot = initial, initial.fn.stack(initial.type)
+        self._like, self._slot = initial, initial.fn.stack(initial.type, is_variable=True)
         self.value = initial
 
     @property
@@ -275,9 +284,11 @@ class Function:
             for i, own in enumerate(parameters)
         ]
         self.result: Value | None = None
-        self._slots: list[str] = []
-        self._lines: list[str] = []
+        self.body: Block = []  # while an inner block is being written, that one
+        self.types: dict[str, Type] = {}  # of each value, and of what each allocation holds
+        self.hides_counters = False  # see `loop`
         self._count = 0
+        self._computed: dict[str, Value] = {}  # by its text, in this block and those around it
         module.functions.append(self)
 
     def __str__(self) -> str:
@@ -285,19 +296,28 @@ class Function:
         attributes = '#0 alignstack(64) "prefer-vector-width"="512" "min-legal-vector-width"="512"'
         type, result = (VOID, VOID) if self.result is None else (self.result.type, self.result)
         head = f"define {type} @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
-        return "\n".join([head, *self._slots, *self._lines, f"  ret {result}", "}"])
+        return "\n".join([head, *lines(self.body), f"  ret {result}", "}"])
 
     def _fresh(self) -> str:
         self._count += 1
         return f"v{self._count}"
 
     def do(self, text: str) -> None:
-        self._lines.append("  " + text)
+        self.body.append("  " + text)
 
     def emit(self, text: str, type: Type, label: str = "") -> Value:
         name = f"%{label}{self._fresh()}"
-        self._lines.append(f"  {name} = {text}")
+        self.body.append(f"  {name} = {text}")
+        self.types[name] = type
         return Value(self, type, name)
+
+    def compute(self, text: str, type: Type, label: str = "") -> Value:
+        """As `emit`, for what depends only on its operands. A scalar that is at hand is used again."""
+        if type.lanes:
+            return self.emit(text, type, label)
+        if (known := self._computed.get(text)) is None:
+            known = self._computed[text] = self.emit(text, type, label)
+        return known
 
     def value(self, item: Value | float, type: Type = I64) -> Value:
         """`item` itself, or a constant of `type`."""
@@ -307,7 +327,7 @@ class Function:
         return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text)
 
     def vector(self, items: Sequence[float], scalar: Type) -> Value:
-        text = ", ".join(f"{scalar} {_literal(item, scalar)}" for item in items)
+        text = ", ".join([f"{scalar.scalar} {_literal(item, scalar)}" for item in items])
         return Value(self, scalar.times(len(items)), f"<{text}>")
 
     def first(self, count: Int, lanes: int) -> Value:
@@ -325,9 +345,11 @@ class Function:
     def variable(self, initial: Value | int) -> Variable:
         return Variable(self.value(initial))
 
-    def stack(self, element: Type, count: int = 1) -> Pointer:
+    def stack(self, element: Type, count: int = 1, is_variable: bool = False) -> Pointer:
         name = "%" + self._fresh()
-        self._slots.append(f"  {name} = alloca {element}, i32 {count}")
+        text = f"  {name} = alloca {element}, i32 {count}"
+        self.body.append(Allocation(name, text, element.size * count, is_variable))
+        self.types[name] = element
         return Pointer(self, name, element)
 
     def table(self, rows: Sequence[Sequence[int]]) -> Callable[[Int], list[Value]]:
@@ -354,40 +376,56 @@ class Function:
 
     def interleave(self, writers: Sequence[Callable[[], Value]]) -> list[Value]:
         """Run independent `writers`, and let their instructions take turns unless they branch."""
-        before, streams, results = self._lines, [], []
+        streams, results = [], []
         for write in writers:
-            self._lines = []
-            results.append(write())
-            streams.append(self._lines)
-        is_straight = not any(line.endswith(":") for stream in streams for line in stream)
-        self._lines = before
-        before += filter(None, chain(*(zip_longest(*streams) if is_straight else streams)))
+            with self._block() as stream:
+                results.append(write())
+            streams.append(stream)
+        takes_turns = len(streams) > 1 and not any(isinstance(own, Control) for own in chain(*streams))
+        self.body += filter(None, chain(*(zip_longest(*streams) if takes_turns else streams)))
         return results
 
-    def _label(self, name: str) -> None:
-        self._lines.append(f"{name}:")
+    @contextmanager
+    def _block(self) -> Iterator[Block]:
+        outer, self.body, count = self.body, [], len(self._computed)
+        yield self.body
+        self.body = outer
+        while len(self._computed) > count:
+            self._computed.popitem()
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         then, after = self._fresh(), self._fresh()
-        self.do(f"br {condition}, label %{then}, label %{after}")
-        self._label(then)
-        yield
-        self.do(f"br label %{after}")
-        self._label(after)
+        with self._block() as body:
+            yield
+        start = f"  br {condition}, label %{then}, label %{after}"
+        self.body.append(Control(start, [Arm(then, body, f"  br label %{after}")], after))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """A block that `pieces.divide` makes a function of."""
+        label, after = self._fresh(), self._fresh()
+        with self._block() as body:
+            yield
+        arm = Arm(label, body, f"  br label %{after}")
+        self.body.append(Control(f"  br label %{label}", [arm], after, is_apart=True))
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        test = self._fresh()
-        self.do(f"br label %{test}")
-        self._label(test)
-        with self.when(condition()):
+        """The test is written both before the loop and at its end, so that a turn takes only one branch."""
+        again, after = self._fresh(), self._fresh()
+        start = f"  br {condition()}, label %{again}, label %{after}"
+        with self._block() as body:
             yield
-            self.do(f"br label %{test}")
-            self._label(self._fresh())
+            end = f"  br {condition()}, label %{again}, label %{after}"
+        self.body.append(Control(start, [Arm(again, body, end)], after))
 
     @contextmanager
-    def loop(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:
+    def loop(self, start: Int, stop: Int, step: Int = 1, is_tight: bool = False) -> Iterator[Value]:
+        """If the function `hides_counters`, LLVM sees how the index grows only in a loop that `is_tight`.
+
+        It then spends no time on strength reduction, which would otherwise be its slowest pass.
+        """
         if (
             isinstance(start, int)
             and isinstance(stop, int)
@@ -399,26 +437,31 @@ class Function:
         counter = self.variable(start)
         with self.repeat(lambda: counter.value < stop):
             index = counter.value
-            yield index
+            # `expect` returns its first operand and leaves no instruction, but hides it from the loop passes.
+            yield index.intrinsic("expect", 0) if self.hides_counters and not is_tight else index
             counter.value = self.emit(f"add nsw {index}, {self.value(step).name}", I64)
 
     def switch(self, key: Value, cases: Sequence[int]) -> Iterator[int]:
         """Yields each case while its branch is being written."""
-        labels, after = [self._fresh() for _ in cases], self._fresh()
-        arms = " ".join(f"i64 {case}, label %{label}" for case, label in zip(cases, labels))
-        self.do(f"switch {key}, label %{after} [{arms}]")
-        for case, label in zip(cases, labels):
-            self._label(label)
-            yield case
-            self.do(f"br label %{after}")
-        self._label(after)
+        arms, after = [], self._fresh()
+        for case in cases:
+            with self._block() as body:
+                yield case
+            arms.append(Arm(self._fresh(), body, f"  br label %{after}"))
+        targets = " ".join(f"i64 {case}, label %{arm.label}" for case, arm in zip(cases, arms))
+        self.body.append(Control(f"  switch {key}, label %{after} [{targets}]", arms, after))
 
 
 def _literal(number: float, type: Type) -> str:
     if not type.is_real:
-        half = 1 << (type.bits - 1)
-        return str((int(number) + half) % (2 * half) - half)
+        return _integer(number, type.scalar)
     if type.scalar == "float":
         with np.errstate(over="ignore"):
             number = float(np.float32(number))
     return "0x" + struct.pack(">d", number).hex().upper()
+
+
+@functools.lru_cache(4096)
+def _integer(number: float, scalar: str) -> str:
+    half = 1 << (Type(scalar).bits - 1)
+    return str((int(number) + half) % (2 * half) - half)

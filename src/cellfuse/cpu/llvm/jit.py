@@ -9,8 +9,8 @@ from cellfuse.cpu.llvm import symbols
 from cellfuse.cpu.llvm.shield import shielded
 from cellfuse.cpu.llvm.target import Target
 
-# The emitter has vectorised and unrolled already; what is left is to tidy up.
-PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+# The emitter has vectorised, unrolled and rotated its loops already; what is left is to tidy up.
+PASSES = ("sroa", "instruction_combine", "simplify_cfg")
 _engines: list[Any] = []  # code lives as long as its engine
 _defined: set[str] = set()
 
@@ -37,6 +37,10 @@ def _machine(target: Target) -> Any:
     )
 
 
+# A machine's first use takes as long as a small module does. An engine owns its own, so it gets a new one.
+_compiler = functools.lru_cache(16)(_machine)
+
+
 def _attributes(target: Target) -> str:
     """The group that every function of the builder's refers to.
 
@@ -61,13 +65,13 @@ def _optimised(source: str, target: Target, machine: Any) -> Any:
 
 @shielded
 def compile_object(source: str, target: Target) -> bytes:
-    machine = _machine(target)
+    machine = _compiler(target)
     return machine.emit_object(_optimised(source, target, machine))
 
 
 @shielded
 def assembly(source: str, target: Target) -> str:
-    machine = _machine(target)
+    machine = _compiler(target)
     return machine.emit_assembly(_optimised(source, target, machine))
 
 

@@ -1,11 +1,12 @@
 """The routines that all kernels share, and how to call them.
 
 They know no sizes, so they are compiled once for each processor and format, and a new cell only
-pays for its own pointwise code.
+pays for its own pointwise code. Each is a module of its own, so that one which no kernel calls need not
+be compiled.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ class Library:
     def product(
         self,
         fn: Function,
-        vectors: Int,
+        vectors: Value,
+        widths: Iterable[int],
         rows: Int,
         left: Sequence[Int],
         right: tuple[Pointer, Int],
@@ -57,11 +59,16 @@ class Library:
     ) -> None:
         """result[rows, vectors] = left @ right + addend, where the addend may be null with a stride of 0.
 
-        `left` is some spans side by side, their number, and their stride along k; or in int8, one span by
-        itself. Each other pair is an address and the stride of its rows.
+        `widths` are all the values that `vectors` can have. `left` is some spans side by side, their number,
+        and their stride along k; or in int8, one span by itself. Each other pair is an address and the
+        stride of its rows.
         """
-        name = self._name(f"product_{self._narrow}" if is_narrow else "product")
-        fn.call(name, VOID, vectors, rows, *left, *right, *result, *addend)
+        cases = sorted(set(widths))
+        for width in fn.switch(vectors, cases) if len(cases) > 1 else cases:
+            fn.call(self._product_name(width, is_narrow), VOID, rows, *left, *right, *result, *addend)
+
+    def _product_name(self, width: int, is_narrow: bool) -> str:
+        return self._name(f"product{width}_{self._narrow}" if is_narrow else f"product{width}")
 
     def quantise_rows(
         self, fn: Function, to: tuple[Pointer, Int], source: tuple[Pointer, Int], rows: Int, depth: int
@@ -136,14 +143,11 @@ class Library:
 
             found[name] = generate
 
-        add(
-            self._name("product"),
-            product.parameters(real),
-            product.product,
-            self.target.machine,
-            real,
-            paired,
-        )
+        machine = self.target.machine
+        widths = range(1, machine.panel_vectors + 1)
+        for width in widths:
+            name = self._product_name(width, is_narrow=False)
+            add(name, product.parameters(real), product.product, width, machine, real, paired)
         add(self._name("barrier"), (I64, None), _barrier, self.target)
         outers = dict.fromkeys([real, *(TYPES[dtype] for dtype in self.precision.inputs)])
         for outer in outers:
@@ -153,24 +157,18 @@ class Library:
             add(self._name("pair_rows"), (real, None, real, None, None, None), packing.pair_rows, lanes)
         else:
             for body in (unpacked.along_k, unpacked.along_n):
-                add(self._name(body.__name__), unpacked.parameters(real), body, self.target.machine, real)
+                add(self._name(body.__name__), unpacked.parameters(real), body, machine, real)
         if self.precision.narrow:
-            machine, dot, name = (
-                self.target.machine,
-                dots.dot_of(self.target),
-                self._name(f"product_{self._narrow}"),
-            )
-            if is_int8 := self.precision.narrow is torch.int8:
-                add(name, quantised.PRODUCT_PARAMETERS, quantised.product, machine, dot)
-                add(
-                    self._name("quantise_rows"),
-                    (real, None, real, None, None, None),
-                    quantised.quantise_rows,
-                    lanes,
-                    dot,
-                )
-            else:
-                add(name, product.parameters(real), product.product, machine, real, False, True)
+            dot, is_int8 = dots.dot_of(self.target), self.precision.narrow is torch.int8
+            for width in widths:
+                name = self._product_name(width, is_narrow=True)
+                if is_int8:
+                    add(name, quantised.PRODUCT_PARAMETERS, quantised.product, width, machine, dot)
+                else:
+                    add(name, product.parameters(real), product.product, width, machine, real, False, True)
+            if is_int8:
+                parameters = real, None, real, None, None, None
+                add(self._name("quantise_rows"), parameters, quantised.quantise_rows, lanes, dot)
             packer: Sequence[Any] = (quantised.pack,) if is_int8 else (packing.pack, lanes, True, False)
             for outer in outers:
                 add(self._name(f"pack_{self._narrow}", outer), (real, None, outer, *ints), *packer)

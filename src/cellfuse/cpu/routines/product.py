@@ -11,50 +11,46 @@ _LINE_BITS = 512
 
 
 def parameters(real: Type) -> tuple[Type | None, ...]:
-    return None, None, I64, None, None, *(real, None) * 3
+    return None, I64, None, None, *(real, None) * 3
 
 
-def product(fn: Function, machine: Machine, real: Type, paired: bool, halved: bool = False) -> None:
-    """With `paired`, each word of both operands is two bfloat16 values. With `halved`, of the weights."""
+def product(
+    fn: Function, width: int, machine: Machine, real: Type, paired: bool, halved: bool = False
+) -> None:
+    """For a panel of `width` vectors.
+
+    With `paired`, each word of both operands is two bfloat16 values. With `halved`, of the weights.
+    """
     vector = real.times(machine.lanes(real.bits // 8))
+    tallest = machine.tile_rows(width, temporaries=(width + 1) * halved)  # for the words, and a mask
 
-    def heights(width: int) -> int:
-        return machine.tile_rows(width, temporaries=(width + 1) * halved)  # for the words, and a mask
-
-    def tile(own: Function, height: int, width: int) -> None:
-        room = fitting(heights(width) // height + 1) // 2 if halved else CHAINS
+    def tile(own: Function, height: int) -> None:
+        room = fitting(tallest // height + 1) // 2 if halved else CHAINS
         _tile(own, height, width, vector, min(chains_for(height * width), room), paired, halved)
 
-    over_tiles(fn, machine, heights, parameters(real), tile)
+    over_tiles(fn, tallest, parameters(real), tile)
 
 
 def over_tiles(
-    fn: Function,
-    machine: Machine,
-    heights: Callable[[int], int],
-    types: Sequence[Type | None],
-    body: Callable[[Function, int, int], None],
+    fn: Function, tallest: int, types: Sequence[Type | None], body: Callable[[Function, int], None]
 ) -> None:
-    """Cut the rows of a product into tiles, and have `body` write a function for each height and width.
+    """Cut the rows of a product into tiles, and have `body` write a function for each height.
 
-    `heights` gives the most rows for a width. The arguments start with the vectors and the rows, and end with
-    the result and the addend.
+    The arguments start with the rows, and end with the result and the addend.
     """
-    vectors, rows, *operands, result, result_stride, addend, addend_stride = fn.arguments
+    rows, *operands, result, result_stride, addend, addend_stride = fn.arguments
     done = fn.variable(0)
-    for width in fn.switch(vectors, range(1, machine.panel_vectors + 1)):
-        tallest = heights(width)
-        with fn.repeat(lambda: done.value < rows):
-            row = done.value
-            left = rows - row
-            # The last two tiles share their rows evenly; a very low one would wait on its loads.
-            height = (left <= tallest).select(left, (left < 2 * tallest).select((left + 1) >> 1, tallest))
-            own = result + row * result_stride, result_stride, addend + row * addend_stride, addend_stride
-            for case in fn.switch(height, range(1, tallest + 1)):
-                tile = Function(fn.module, f"{fn.name}_{case}x{width}", types[1:])
-                body(tile, case, width)
-                fn.call(tile.name, VOID, row, *operands, *own)
-            done.value = row + height
+    with fn.repeat(lambda: done.value < rows):
+        row = done.value
+        left = rows - row
+        # The last two tiles share their rows evenly; a very low one would wait on its loads.
+        height = (left <= tallest).select(left, (left < 2 * tallest).select((left + 1) >> 1, tallest))
+        own = result + row * result_stride, result_stride, addend + row * addend_stride, addend_stride
+        for case in fn.switch(height, range(1, tallest + 1)):
+            tile = Function(fn.module, f"{fn.name}_{case}", types)
+            body(tile, case)
+            fn.call(tile.name, VOID, row, *operands, *own)
+        done.value = row + height
 
 
 def chains_for(sums: int) -> int:

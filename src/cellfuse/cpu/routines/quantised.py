@@ -22,7 +22,7 @@ from cellfuse.cpu.routines.product import CHAINS, chains_for, over_tiles, pairwi
 _ROUNDER = 3 << 22  # adding it leaves a small number's nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 _LEAST_SCALE = 1e-36  # its reciprocal is finite
-PRODUCT_PARAMETERS: tuple[Type | None, ...] = (None, None, F32, None, None, *(F32, None) * 3)
+PRODUCT_PARAMETERS: tuple[Type | None, ...] = (None, F32, None, None, *(F32, None) * 3)
 
 
 def _nearest(x: Value, factor: Value, addend: Value | float) -> Value:
@@ -80,11 +80,11 @@ def _reduced(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return vector.lane(0)
 
 
-def product(fn: Function, machine: Machine, dot: Dot) -> None:
+def product(fn: Function, width: int, machine: Machine, dot: Dot) -> None:
     """As the product of floats, but the left operand is an address, a stride and a number of words."""
-    tile = functools.partial(_tile, lanes=machine.lanes(4), dot=dot)
-    tallest = functools.partial(machine.tile_rows, temporaries=dot.temporaries, parts=dot.parts)
-    over_tiles(fn, machine, tallest, PRODUCT_PARAMETERS, tile)
+    tile = functools.partial(_tile, width=width, lanes=machine.lanes(4), dot=dot)
+    tallest = machine.tile_rows(width, dot.temporaries, dot.parts)
+    over_tiles(fn, tallest, PRODUCT_PARAMETERS, tile)
 
 
 def _tile(fn: Function, height: int, width: int, lanes: int, dot: Dot) -> None:
