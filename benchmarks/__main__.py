@@ -20,7 +20,7 @@ COMMANDS = {
     "native": "time exported objects from C, in short and long blocks",
     "packages": "time models from other packages, before and after fuse",
     "precision": "time bfloat16 beside float32",
-    "shapes": "time random shapes, with each algorithm",
+    "shapes": "time random shapes and random cells, with each algorithm",
     "user-lstm": "time a hand-written LSTM cell beside cellfuse.LSTM",
 }
 

@@ -1,6 +1,8 @@
 """The options that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
+from importlib.util import find_spec
 
 import torch
 
@@ -8,6 +10,14 @@ from benchmarks import avx2
 
 MODES = ("training", "inference")
 QUICK = 0.3  # seconds
+# Each peer, and the packages that it needs.
+PEERS = {
+    "torch": ["torch"],
+    "onnxruntime": ["onnx", "onnxruntime"],
+    "openvino": ["onnx", "openvino"],
+    "torch.compile": ["torch"],
+    "jax": ["jax"],
+}
 
 
 class UsageError(Exception):
@@ -30,6 +40,14 @@ def add_modes(parser: ArgumentParser, modes: tuple[str, ...] = MODES) -> None:
 def add_random_shapes(parser: ArgumentParser, shapes: int) -> None:
     parser.add_argument("--count", type=count, default=shapes, help="how many shapes (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+
+
+def installed_packages(peers: Iterable[str]) -> list[str]:
+    """Those that the `peers` need. Raises `UsageError` if one is missing."""
+    packages = sorted({"torch"}.union(*(PEERS[peer] for peer in peers)))
+    if missing := [package for package in packages if not find_spec(package)]:
+        raise UsageError(f"not installed: {', '.join(missing)}. Use `make bench`, or name fewer --peers")
+    return packages
 
 
 def count(text: str) -> int:

@@ -22,7 +22,7 @@ def draw(count: int, seed: int) -> list[Workload]:
         workload = Workload(
             str(len(workloads) + 1),
             generator.choice(list(GATES)),
-            **{size: _log_uniform(generator, *limits) for size, limits in RANGES.items()},
+            **draw_sizes(generator),
             num_layers=2 if generator.random() < STACKED_SHARE else 1,
             bidirectional=generator.random() < BIDIRECTIONAL_SHARE,
         )
@@ -31,14 +31,19 @@ def draw(count: int, seed: int) -> list[Workload]:
     return workloads
 
 
-def is_affordable(workload: Workload) -> bool:
+def draw_sizes(generator: random.Random) -> dict[str, int]:
+    return {size: _log_uniform(generator, *limits) for size, limits in RANGES.items()}
+
+
+def is_affordable(workload: Workload, gate_count: int | None = None, step_cost: float = 1) -> bool:
+    """The last two are for a custom cell. Its `step_cost` is a multiple of a stock module's."""
     w = workload
-    gates, steps = GATES[w.cell] * w.H, w.T * w.directions * w.num_layers
+    gates, steps = (gate_count or GATES[w.cell]) * w.H, w.T * w.directions * w.num_layers
     inputs = w.I + (w.num_layers - 1) * w.directions * w.H
     weights = w.directions * gates * (inputs + w.num_layers * w.H)
     values = w.B * (w.T * w.I + steps * gates)
     flops = 6 * w.T * (w.B + WEIGHT_TRAFFIC_ROWS) * weights
-    seconds = steps * STEP_SECONDS + values * VALUE_SECONDS + flops * FLOP_SECONDS
+    seconds = steps * step_cost * STEP_SECONDS + values * VALUE_SECONDS + flops * FLOP_SECONDS
     return seconds <= MAX_SECONDS and values <= MAX_VALUES
 
 

@@ -1,7 +1,7 @@
 """Tables of results, for the terminal or as Markdown."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks.workloads import Workload
@@ -79,10 +79,17 @@ def summary(rows: Sequence[Row], peak: float) -> str:
 
 def _speed_ups(rows: Sequence[Row]) -> str:
     ratios = {row.workload.name: row.speed_up for row in rows if row.speed_up}
-    if not ratios:
-        return "no row has a peer"
-    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-    return f"geometric mean {mean:.2f}x over {len(ratios)} rows; worst {ratios[worst]:.2f}x ({worst})"
+    return overview(ratios) if ratios else "no row has a peer"
+
+
+def overview(ratios: Mapping[str, float], style: str = "{:.2f}x", worst_of: Callable = min) -> str:
+    """Of the rows' ratios, by their names. A few large ones lift the mean, but not the median."""
+    worst, values = worst_of(ratios, key=ratios.get), ratios.values()
+    mean, median = (style.format(middle(values)) for middle in (statistics.geometric_mean, statistics.median))
+    return (
+        f"geometric mean {mean} and median {median} over {len(ratios)} rows; "
+        f"worst {style.format(ratios[worst])} ({worst})"
+    )
 
 
 def table(header: list[str], lines: list[list[str]], markdown: bool, text_columns: int = 1) -> str:

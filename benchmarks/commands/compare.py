@@ -4,7 +4,6 @@ Each has a process of its own, checks its results against torch, and sleeps whil
 A ratio above 1 means that this one is slower. A row that fails in either ends the run with status 1.
 """
 
-import statistics
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
@@ -78,10 +77,7 @@ def results(times: Mapping[Row, Mapping[str, float]], markdown: bool) -> str:
         figures = [f"{report.in_unit(seconds[name], unit)} {unit}" for name in ("this", "other")]
         lines.append([suite, mode, workload.name, *figures, f"{ratio:.2f}"])
     table = report.table(["suite", "mode", "workload", "this", "other", "this / other"], lines, markdown, 3)
-    mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.get)
-    return (
-        f"{table}\n\nGeometric mean {mean:.3f} over {len(ratios)} rows; worst {ratios[worst]:.2f} ({worst})."
-    )
+    return f"{table}\n\nThis over other: {report.overview(ratios, '{:.3f}', max)}."
 
 
 def _choose(options: Namespace) -> list[Row]:

@@ -5,7 +5,6 @@ original, and a mismatch ends with status 1. `make bench-packages` installs the 
 is skipped.
 """
 
-import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from importlib import metadata
@@ -84,11 +83,7 @@ def run(options: Namespace) -> int:
     header = ["model", "package", "shape", "original", "fused", "scan", "speed-up", "fused / scan"]
     print(f"\n{report.table(header, lines, options.markdown, text_columns=3)}")
     if speed_ups:
-        mean, worst = statistics.geometric_mean(speed_ups.values()), min(speed_ups, key=speed_ups.get)
-        print(
-            f"\nWith time loops: geometric mean {mean:.2f}x over {len(speed_ups)} rows; "
-            f"worst {speed_ups[worst]:.2f}x ({worst})"
-        )
+        print(f"\nWith time loops: {report.overview(speed_ups)}")
     return 0
 
 

@@ -15,19 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import avx2, machine, report
-from benchmarks.options import UsageError, add_modes, add_timing
+from benchmarks.options import PEERS, UsageError, add_modes, add_timing, installed_packages
 from benchmarks.suites import SUITES, select
 from benchmarks.workloads import Workload
 from cellfuse.cli.harness import Mismatch, take_turns
-
-# Each peer, and the packages that it needs.
-PEERS = {
-    "torch": ["torch"],
-    "onnxruntime": ["onnx", "onnxruntime"],
-    "openvino": ["onnx", "openvino"],
-    "torch.compile": ["torch"],
-    "jax": ["jax"],
-}
 
 
 class Section(NamedTuple):
@@ -61,9 +52,7 @@ def run(options: Namespace) -> int:
         sections = _choose(options)
     except ValueError as error:
         raise UsageError(error) from None
-    packages = sorted({"torch"}.union(*(PEERS[peer] for section in sections for peer in section.peers)))
-    if missing := [package for package in packages if not find_spec(package)]:
-        raise UsageError(f"not installed: {', '.join(missing)}. Use `make bench`, or name fewer --peers")
+    packages = installed_packages(peer for section in sections for peer in section.peers)
     if options.chart and not find_spec("matplotlib"):
         raise UsageError("--chart needs matplotlib, which is not installed. Use `make bench`")
     if options.chart and (options.chart.is_dir() or not options.chart.parent.is_dir()):

@@ -36,19 +36,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     print(f"{machine.heading()}. Times are medians in ms, in float32.")
     for way in options.through:
-        lines, ratios = [], []
+        lines, ratios = [], {}
         for mode in options.mode:
             for w in WORKLOADS[way]:
                 inputs = {f"{w.name}, lengths": True, f"{w.name}, packed": False}
                 for name, is_padded in (inputs if w.ragged else {w.name: False}).items():
                     times = measure(way, StockProblem(w, mode == "training"), is_padded, options.seconds)
-                    ratios.append(times[way] / times["module"])
+                    ratios[f"{name}, {mode}"] = ratio = times[way] / times["module"]
                     figures = [report.in_unit(times[column], "ms") for column in (way, "module")]
-                    lines.append([name, w.describe(), mode, *figures, f"{ratios[-1]:.2f}"])
+                    lines.append([name, w.describe(), mode, *figures, f"{ratio:.2f}"])
         header = ["workload", "shape", "mode", way, "module", f"{way} / module"]
         print(f"\n{report.table(header, lines, options.markdown, text_columns=3)}")
+        print(f"\n{way} over the module: {report.overview(ratios, '{:.2f}', max)}.")
         if way == "Recurrent":
-            met = sum(ratio <= TARGET for ratio in ratios)
+            met = sum(ratio <= TARGET for ratio in ratios.values())
             print(f"\n{met} of {len(ratios)} rows are within the target of {TARGET:.2f}.")
     return 0
 

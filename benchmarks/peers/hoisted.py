@@ -13,6 +13,7 @@ import torch.nn.functional as F
 TORCH_OPS = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("addmm", "chunk", "concatenate", "permute", "where", "zeros")},
     **{name: getattr(torch, name) for name in ("exp", "maximum", "relu", "sigmoid", "softmax", "tanh")},
+    **{name: getattr(torch, name) for name in ("rsqrt", "sin")},
     **{name: getattr(F, name) for name in ("layer_norm", "linear", "logsigmoid")},
 )
 

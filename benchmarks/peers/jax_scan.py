@@ -28,10 +28,14 @@ OPS = SimpleNamespace(
     linear=lambda x, weight, bias: x @ weight.T + bias,
     logsigmoid=jax.nn.log_sigmoid,
     permute=jnp.transpose,
+    rsqrt=jax.lax.rsqrt,
+    sin=jnp.sin,
 )
 
 
-def jax_peer(kind: type[Hoisted], leaves: dict[str, Tensor], output_gradient: Tensor | None) -> Contender:
+def jax_peer(
+    kind: Callable[..., Hoisted], leaves: dict[str, Tensor], output_gradient: Tensor | None
+) -> Contender:
     cell = kind(OPS)
 
     def forward(p):

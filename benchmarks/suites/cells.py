@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import cellfuse
+from benchmarks import random_cells
 from benchmarks.peers import hoisted
 from benchmarks.suites.problem import TOLERANCE, Problem, torch_contender
 from benchmarks.workloads import CELLS, Workload
@@ -48,7 +49,7 @@ class CellProblem(Problem):
     def contender(self, name: str) -> Contender:
         if name == "cellfuse":
             return self._torch_contender(self._scan)
-        kind = getattr(hoisted, self.workload.cell)
+        kind = self._for_peers()
         if name == "jax":
             from benchmarks.peers.jax_scan import jax_peer
 
@@ -60,6 +61,9 @@ class CellProblem(Problem):
         step = torch.compile(cell.step, fullgraph=True, dynamic=False)
         return self._torch_contender(partial(cell.loop, step, self.leaves))
 
+    def _for_peers(self) -> Callable[..., hoisted.Hoisted]:
+        return getattr(hoisted, self.workload.cell)
+
     def _scan(self) -> Tensor:
         state = self.cell.initial_state(self.workload.B, **self.row_inputs)
         step = partial(self.cell, **self.row_inputs) if self.row_inputs else self.cell
@@ -67,3 +71,32 @@ class CellProblem(Problem):
 
     def _torch_contender(self, forward: Callable[[], Tensor]) -> Contender:
         return torch_contender(forward, self.leaves, self.output_gradient)
+
+
+class RandomCellProblem(CellProblem):
+    """cellfuse is given the whole step, with the product of the input inside it."""
+
+    def __init__(self, workload: random_cells.CellWorkload, training: bool) -> None:
+        torch.manual_seed(0)
+        self.workload = w = workload
+        self.leaves = {"x": torch.randn(w.T, w.B, w.I), **random_cells.parameters(w)}
+        for leaf in self.leaves.values():
+            leaf.requires_grad_(training)
+        self.output_gradient = torch.randn(w.T, w.B, w.H) if training else None
+
+    def flops(self) -> int:
+        return 0
+
+    def with_algorithm(self, algorithm: str) -> Contender:
+        return self._torch_contender(partial(self._scan, algorithm))
+
+    def _for_peers(self) -> Callable[..., random_cells.RandomCell]:
+        return partial(random_cells.RandomCell, self.workload.design)
+
+    def _scan(self, algorithm: str = "auto") -> Tensor:
+        cell, p = self._for_peers()(hoisted.TORCH_OPS), self.leaves
+
+        def step(x, state):
+            return cell.step(p, cell.project(p | {"x": x}), state)
+
+        return cellfuse.scan(step, p["x"], cell.first_state(p), algorithm=algorithm, strict=True)[0]

@@ -45,6 +45,9 @@ class StockProblem(Problem):
         ]
         return runtime(self.module, self.x, self.lengths)
 
+    def with_algorithm(self, algorithm: str) -> Contender:
+        return self.module_contender("cellfuse", algorithm)
+
     def _pack(self, padded: Tensor) -> Tensor | PackedSequence:
         if self.lengths is None:
             return padded

@@ -123,7 +123,10 @@ def test_report_compares_with_the_best_peer_that_ran():
         ["1.00", "8.00", "16.00", "8.00x", "16.0x", "50%"],
         ["4.00", "-", "2.00", "0.50x", "5.0x", "10%"],
     ]
-    assert report.summary(rows, peak=1e6) == "geometric mean 2.00x over 2 rows; worst 0.50x (two)"
+    assert (
+        report.summary(rows, peak=1e6)
+        == "geometric mean 2.00x and median 4.25x over 2 rows; worst 0.50x (two)"
+    )
 
 
 def test_the_summary_gives_the_share_of_peak_where_arithmetic_is_the_limit():
@@ -194,7 +197,7 @@ def test_the_user_lstm_is_compared_with_the_module(monkeypatch, capsys):
     monkeypatch.setattr(user_lstm, "WORKLOADS", {"scan": [tiny("policy")]})
     monkeypatch.setattr(user_lstm, "take_turns", lambda contenders, seconds: {"scan": 0.003, "module": 0.002})
     assert runner.main(["user-lstm", "--through", "scan"]) == 0
-    assert [line.split()[-4:] for line in capsys.readouterr().out.splitlines()[-2:]] == [
+    assert [line.split()[-4:] for line in capsys.readouterr().out.splitlines()[-4:-2]] == [
         [mode, "3.00", "2.00", "1.50"] for mode in ("training", "inference")
     ]
 

@@ -45,7 +45,7 @@ def test_the_ratio_is_this_time_over_the_other():
     *_, first, second, _, summary = compare.results(times, markdown=False).splitlines()
     assert first.split()[-5:] == ["8.00", "ms", "1.00", "ms", "8.00"]
     assert second.split()[-5:] == ["10.0", "µs", "20.0", "µs", "0.50"]
-    assert summary == "Geometric mean 2.000 over 2 rows; worst 8.00 (caffe2-small, training)."
+    assert summary.endswith("mean 2.000 and median 4.250 over 2 rows; worst 8.000 (caffe2-small, training).")
 
 
 def test_a_folder_without_cellfuse_is_refused(tmp_path, capsys):
