@@ -47,6 +47,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def test_a_kernel_loads_only_the_routines_that_it_calls():
+    w = randn(8, 8)
+    with mock.patch.object(kernels, "load", wraps=kernels.load) as load, torch.no_grad():
+        check_scan(lambda x, h: (x - h @ w).erf().neg(), randn(3, 4, 8), randn(4, 8), threads=1)
+    routines = {
+        call.args[0].split("_")[1] for call in load.call_args_list if call.args[0].startswith("cellfuse_")
+    }
+    assert "pack" in routines and not routines & {"collect", "along", "product3"}
+
+
 def test_a_second_process_compiles_only_what_is_damaged(folder):
     def in_new_process(hash_seed):
         environment = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": hash_seed}

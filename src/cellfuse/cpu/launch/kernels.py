@@ -2,7 +2,7 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cellfuse.cpu.abi import Signature
@@ -55,13 +55,12 @@ def build(plan: KernelPlan, target: Target) -> Kernel:
         Library(target, plan.precision),
         threads.runtime() is not None,
     )
-    for name, generate in library.routines().items():
-        jit.define(name, *load(name, target, generate, [name]))
+    routines = library.routines()
     description = f"{rounds.ENTRY} {precision.compute} {precision.is_paired} {has_openmp}"
-    (runner,) = load(description, target, lambda: rounds.emit(library, has_openmp), [rounds.ENTRY])
+    (runner,) = load(description, target, lambda: rounds.emit(library, has_openmp), [rounds.ENTRY], routines)
     settings = plan.variant, plan.is_backward, plan.tape_size, plan.checkpointed
     description = f"{precision} {settings}\n{show(plan.program)}"
-    (address,) = load(description, target, lambda: kernel.emit(plan, target), [kernel.ENTRY])
+    (address,) = load(description, target, lambda: kernel.emit(plan, target), [kernel.ENTRY], routines)
     return Kernel(Signature.of(plan), address, threads.launcher(runner), Packed.of(plan))
 
 
@@ -80,8 +79,17 @@ def count_threads(target: Target) -> int:
 
 
 @shielded
-def load(description: str, target: Target, generate: Callable[[], Module], exports: list[str]) -> list[int]:
-    """The addresses of `exports`. `generate` runs only if no cache has code of this `description`."""
+def load(
+    description: str,
+    target: Target,
+    generate: Callable[[], Module],
+    exports: list[str],
+    routines: Mapping[str, Callable[[], Module]] | None = None,
+) -> list[int]:
+    """The addresses of `exports`. `generate` runs only if no cache has code of this `description`.
+
+    Of the shared `routines`, those that the code calls are loaded too.
+    """
     name = cache.key(f"LLVM {jit.version()} {target}\n{description}")
     if name not in _loaded:
         jit.check_execution()  # before any time goes into code that cannot run
@@ -90,6 +98,10 @@ def load(description: str, target: Target, generate: Callable[[], Module], expor
             code = jit.compile_object(str(generate()), target)
             entry = " ".join(symbols.undefined(code)).encode() + b"\n" + code
             cache.write(name, entry)
-        imports, _, code = entry.partition(b"\n")
-        _loaded[name] = jit.load(code, imports.decode().split(), exports, target)
+        line, _, code = entry.partition(b"\n")
+        imports = line.decode().split()
+        for symbol in imports:
+            if routines and symbol in routines:
+                jit.define(symbol, *load(symbol, target, routines[symbol], [symbol]))
+        _loaded[name] = jit.load(code, imports, exports, target)
     return _loaded[name]

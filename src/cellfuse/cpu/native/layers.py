@@ -15,7 +15,6 @@ from cellfuse.cpu.launch import kernels
 from cellfuse.cpu.launch.arguments import first_values
 from cellfuse.cpu.launch.binding import bind
 from cellfuse.cpu.launch.loops import cpu_loop
-from cellfuse.cpu.llvm import jit
 from cellfuse.cpu.llvm import target as llvm_target
 from cellfuse.cpu.llvm.builder import I64, VOID, Function, Int, Module, Pointer, Type, Value
 from cellfuse.cpu.llvm.target import Target
@@ -116,10 +115,7 @@ class Layer:
         library = Library(host, self.kernel.precision)
         fn = Function(Module(host.has_fma), "pack", (I64,))
         weights.pack(Frame(fn, self.kernel, library, (fn.arguments[0], fn.value(0), fn.value(1))), 0, 1)
-        for name, generate in library.routines().items():
-            if name in fn.module.declarations:
-                jit.define(name, *kernels.load(name, host, generate, [name]))
-        (address,) = kernels.load(str(fn.module), host, lambda: fn.module, [fn.name])
+        (address,) = kernels.load(str(fn.module), host, lambda: fn.module, [fn.name], library.routines())
 
         packed = torch.zeros(
             self.kernel.tiling.size + 2 * LINE, dtype=self.kernel.precision.compute, device="cpu"
