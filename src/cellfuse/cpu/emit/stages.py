@@ -64,7 +64,7 @@ def _phase(frame: Frame, stage: Stage, phase: Phase, moment: BlockStep | None) -
     if phase.width is None:
         rows = frame.share(count)
         _convert_operands(frame, phase, moment, rows)
-        _unpacked_products(frame, phase, moment, rows, None)
+        _unpacked_products(frame, phase, moment, rows, None, is_odd)
         for product in phase.products:
             _product(frame, phase, product, moment, rows, (0, len(tiling.panels[product])), is_odd)
         emit_sweeps(frame, stage, phase, moment, rows, None)
@@ -80,7 +80,7 @@ def _phase(frame: Frame, stage: Stage, phase: Phase, moment: BlockStep | None) -
         if moment is not None:
             _prefetch_operands(frame, phase, moment)
         _convert_operands(frame, phase, moment, (0, count))
-        _unpacked_products(frame, phase, moment, (0, count), units)
+        _unpacked_products(frame, phase, moment, (0, count), units, is_odd)
         with fn.loop(low, high) as i:
             block = is_odd.select(low + high - 1 - i, i)
             for product in phase.products:
@@ -159,37 +159,51 @@ def _product(
         found = [located(*frame.buffer(a, moment, rows[0]), a.size // product.repeats) for a, *_ in spans]
         return *frame.spans([(at + s.start, stride, s.length) for (at, stride), s in zip(found, spans)]), 1
 
+    def number(turn: Int) -> Value:
+        return is_odd.select(panels[0] + panels[1] - 1 - turn, turn)
+
+    def following(turn: Value, done: int, later: list[Span] | None) -> Pointer:
+        """The weights that come next: of the next panel, the `later` pass, or the next block of units."""
+        is_last = (turn + 1).eq(panels[1])
+        turn = is_last.select(panels[0], turn + 1) if later else turn + 1
+        vectors, _, offset = table(number(turn).at_least(0).at_most(len(tiling.panels[product]) - 1))
+        return frame.weights + (offset + vectors * lanes * is_last.select(later[0].row if later else 0, done))
+
     calls, height = by_call(product.repeats, count)
     with fn.loop(
         0, frame["weights_in_place"].eq(0).select(calls, 0) if tiling.may_stay(product) else calls
     ) as call:
         result, stride = located(*frame.buffer(part, moment, rows[0]), part.shape[-1])
-        for spans in tiling.passes[product]:
+        passes = tiling.passes[product]
+        for spans, later in zip(passes, [*passes[1:], None]):
             operand, done, is_narrow = left(spans), spans[0].row, spans[0].operand in tiling.narrow
             with fn.loop(*panels) as i:
-                vectors, column, offset = table(is_odd.select(panels[0] + panels[1] - 1 - i, i))
+                vectors, column, offset = table(number(i))
                 weights, pitch = frame.weights + offset, vectors * lanes
                 to = result + column, stride
                 addend = to if done else (weights if has_bias(product) else fn.null(frame.real), 0)
                 right = weights + pitch * (1 + done), pitch
-                frame.library.product(fn, vectors, widths, height, operand, right, to, addend, is_narrow)
+                ahead = None if plan.teams_own_weights or is_narrow else following(i, done, later)
+                frame.library.product(fn, vectors, widths, height, operand, right, to, addend, is_narrow, ahead)
 
 
 def _unpacked_products(
-    frame: Frame, phase: Phase, moment: BlockStep | None, rows: Range, units: Range | None
+    frame: Frame, phase: Phase, moment: BlockStep | None, rows: Range, units: Range | None, is_odd: Value
 ) -> None:
     """In a call that reads weights in place, those that `_product` leaves out."""
     for product in filter(frame.plan.tiling.may_stay, phase.products):
         with frame.fn.when(frame["weights_in_place"].ne(0)):
-            _unpacked_product(frame, product, moment, rows, units)
+            _unpacked_product(frame, product, moment, rows, units, is_odd)
 
 
 def _unpacked_product(
-    frame: Frame, product: Product, moment: BlockStep | None, rows: Range, units: Range | None
+    frame: Frame, product: Product, moment: BlockStep | None, rows: Range, units: Range | None, is_odd: Value
 ) -> None:
     fn, count = frame.fn, rows[1] - rows[0]
-    with fn.loop(0, product.repeats) as repeat:
-        for part in product.parts:
+    parts = product.parts
+    with fn.loop(0, product.repeats) as repeat, fn.loop(0, len(parts)) as turn:
+        for number in fn.switch(is_odd.select(fn.value(len(parts) - 1) - turn, turn), range(len(parts))):
+            part = parts[number]
             low, high = units or (0, part.attr[0].n)
             result, stride = frame.buffer(part, moment, rows[0])
             result += repeat * part.shape[-1]
@@ -200,6 +214,7 @@ def _unpacked_product(
                 left, left_stride = frame.buffer(operand, moment, rows[0])
                 frame.library.add_unpacked_product(
                     fn,
+                    is_odd,
                     (count, matrix.k, high - low),
                     (left + repeat * matrix.k, left_stride),
                     frame.tensor(source)[0] + matrix.offset + low * matrix.n_stride,

@@ -56,16 +56,25 @@ class Library:
         result: tuple[Pointer, Int],
         addend: tuple[Pointer, Int],
         is_narrow: bool = False,
+        following: Pointer | None = None,
     ) -> None:
         """result[rows, vectors] = left @ right + addend, where the addend may be null with a stride of 0.
 
         `widths` are all the values that `vectors` can have. `left` is some spans side by side, their number,
         and their stride along k; or in int8, one span by itself. Each other pair is an address and the
-        stride of its rows.
+        stride of its rows. The `following` panel, which is about as large, is prefetched meanwhile.
         """
         cases = sorted(set(widths))
         for width in fn.switch(vectors, cases) if len(cases) > 1 else cases:
-            fn.call(self._product_name(width, is_narrow), VOID, rows, *left, *right, *result, *addend)
+            name, operands = self._product_name(width, is_narrow), (*left, *right, *result, *addend)
+            if following is None:
+                fn.call(name, VOID, rows, *operands)
+                continue
+            tallest, size = self.target.machine.tile_rows(width), width * self.target.machine.vector_bytes
+            # With fewer rows, the weights stream in without a pause as it is.
+            for is_tall in fn.switch((fn.value(rows) > 2 * tallest).cast("zext", "i64"), (0, 1)):
+                share = [following, (fn.value(size - 1) // rows + 1).at_most(-(-64 // tallest))] if is_tall else []
+                fn.call(name + "_ahead" * is_tall, VOID, rows, *share, *operands)
 
     def _product_name(self, width: int, is_narrow: bool) -> str:
         return self._name(f"product{width}_{self._narrow}" if is_narrow else f"product{width}")
@@ -78,6 +87,7 @@ class Library:
     def add_unpacked_product(
         self,
         fn: Function,
+        is_backward: Value,
         sizes: tuple[Int, Int, Int],
         left: tuple[Pointer, Int],
         weights: Pointer,
@@ -86,7 +96,7 @@ class Library:
     ) -> None:
         """`sizes` are the rows, depth and width. One of `matrix`'s strides is 1."""
         name, stride = ("along_n", matrix.k_stride) if matrix.n_stride == 1 else ("along_k", matrix.n_stride)
-        fn.call(self._name(name), VOID, *sizes, *left, weights, stride, *result)
+        fn.call(self._name(name), VOID, is_backward.cast("zext", "i64"), *sizes, *left, weights, stride, *result)
 
     def pack(
         self,
@@ -148,6 +158,7 @@ class Library:
         for width in widths:
             name = self._product_name(width, is_narrow=False)
             add(name, product.parameters(real), product.product, width, machine, real, paired)
+            add(name + "_ahead", product.parameters(real, True), product.product, width, machine, real, paired, False, True)
         add(self._name("barrier"), (I64, None), _barrier, self.target)
         outers = dict.fromkeys([real, *(TYPES[dtype] for dtype in self.precision.inputs)])
         for outer in outers:

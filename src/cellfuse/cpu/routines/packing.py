@@ -32,6 +32,9 @@ def pack(fn: Function, lanes: int, paired: bool, has_bfloat: bool) -> None:
         (to + (k * pitch + n)).store(along_n(k, n, lanes))
     with fn.when(in_vectors & is_transpose), fn.loop(0, width, lanes) as n, fn.loop(0, whole, lanes) as k:
         n, k = n.at_most(width - lanes), k.at_most(whole - lanes)
+        for i in range(lanes):  # the processor would not foresee so many short runs
+            (source + ((n + (lanes + i)) * n_stride + k * group)).prefetch(2)
+            (to + ((k + (2 * lanes + i)) * pitch + n)).prefetch(2)
         for i, vector in enumerate(_transposed([along_k(k, n + i) for i in range(lanes)])):
             (to + ((k + i) * pitch + n)).store(vector)
     with fn.when(in_vectors ^ 1), fn.loop(0, whole) as k, fn.loop(0, width) as n:

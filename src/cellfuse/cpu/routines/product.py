@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from cellfuse.cpu.llvm.builder import BF16, I64, PTR, VOID, Function, Int, Pointer, Type, Value
+from cellfuse.cpu.llvm.builder import BF16, I8, I64, PTR, VOID, Function, Int, Pointer, Type, Value
 from cellfuse.cpu.plan.machine import Machine, fitting
 
 SPAN_WORDS = 3  # a span of the left operand: its address, the stride of its rows, its length
@@ -10,16 +10,18 @@ CHAINS = 8  # independent sums that hide the latency of two multiply-add units
 _LINE_BITS = 512
 
 
-def parameters(real: Type) -> tuple[Type | None, ...]:
-    return None, I64, None, None, *(real, None) * 3
+def parameters(real: Type, looks_ahead: bool = False) -> tuple[Type | None, ...]:
+    return None, *(I8, None) * looks_ahead, I64, None, None, *(real, None) * 3
 
 
-def product(
-    fn: Function, width: int, machine: Machine, real: Type, paired: bool, halved: bool = False
-) -> None:
+def product(fn: Function, width: int, machine: Machine, real: Type, paired: bool, halved: bool = False, looks_ahead: bool = False) -> None:
     """For a panel of `width` vectors.
 
     With `paired`, each word of both operands is two bfloat16 values. With `halved`, of the weights.
+
+    If it `looks_ahead`, it is also given the address of the next panel, and how many bytes of each row of that
+    it should prefetch for each of its own rows. Otherwise the first tile would wait for memory, and leave
+    it idle during the others.
     """
     vector = real.times(machine.lanes(real.bits // 8))
     tallest = machine.tile_rows(width, temporaries=(width + 1) * halved)  # for the words, and a mask
@@ -28,7 +30,7 @@ def product(
         room = fitting(tallest // height + 1) // 2 if halved else CHAINS
         _tile(own, height, width, vector, min(chains_for(height * width), room), paired, halved)
 
-    over_tiles(fn, tallest, parameters(real), tile)
+    over_tiles(fn, tallest, parameters(real, looks_ahead), tile)
 
 
 def over_tiles(
@@ -67,7 +69,7 @@ def prefetch_addend(fn: Function, addend: Pointer, stride: Value, height: int, c
 def _tile(
     fn: Function, height: int, width: int, vector: Type, chains: int, paired: bool, halved: bool
 ) -> None:
-    row, spans, count, k_stride, right, right_stride, result, result_stride, addend, addend_stride = (
+    row, *ahead, spans, count, k_stride, right, right_stride, result, result_stride, addend, addend_stride = (
         fn.arguments
     )
     lanes, cells = vector.lanes, [(r, c) for r in range(height) for c in range(width)]
@@ -76,6 +78,13 @@ def _tile(
     prefetch_addend(fn, addend, addend_stride, height, width * lanes)
 
     weights = fn.variable(right)
+    if ahead:
+        (panel, share), depth = ahead, fn.variable(0)
+        with fn.loop(0, count) as i:
+            depth.value += spans[i * SPAN_WORDS + 2]
+        is_due = row * share < width * lanes * right.element.bits // 8
+        cursor = fn.variable(is_due.select(panel + row * share * depth.value, right.pointing_to(I8)))
+        advance = is_due.select(share * height, 0)
     with fn.loop(0, count) as i:
         span = spans + i * SPAN_WORDS
         stride, length = span[1], span[2]
@@ -86,6 +95,9 @@ def _tile(
             columns = [(weights.value + c * lanes).load(lanes) for c in range(width)]
             columns = [_half(column, fn.value(is_odd)) for column in columns] if halved else columns
             weights.value += right_stride * (is_odd if halved else 1)
+            if ahead:
+                cursor.value.prefetch(2)
+                cursor.value += advance
             for r in range(height):
                 factor = lefts[r][k if halved else k * k_stride].splat(lanes)
                 for c in range(width):

@@ -13,22 +13,28 @@ _ROWS = 8  # and `along_n`
 
 
 def parameters(real: Type) -> tuple[Type | None, ...]:
-    """Rows, depth and width; then an address and a stride for the left operand, weights and result."""
-    return None, None, None, *(real, None) * 3
+    """Whether the columns may be taken from the last to the first; rows, depth and width; and then an address
+    and a stride for the left operand, weights and result.
+    """
+    return None, None, None, None, *(real, None) * 3
 
 
 def along_k(fn: Function, machine: Machine, real: Type) -> None:
     """For weights whose columns are contiguous: dot products."""
-    rows, depth, width, left, left_stride, weights, stride, result, result_stride = fn.arguments
+    is_backward, rows, depth, width, left, left_stride, weights, stride, result, result_stride = fn.arguments
     lanes, tallest = machine.lanes(real.bits // 8), min(4, machine.sums // _COLUMNS)
     zero, whole = fn.value(0, real.times(lanes)), depth & -lanes
-    with fn.loop(0, width, _COLUMNS) as n, fn.loop(0, rows, tallest) as row:
+    last, ahead = (width - 1) & -_COLUMNS, is_backward.ne(0).select(stride * -_COLUMNS, stride * _COLUMNS)
+    with fn.loop(0, width, _COLUMNS) as turn, fn.loop(0, rows, tallest) as row:
+        n = is_backward.ne(0).select(last - turn, turn)
         columns = [weights + (n + c).at_most(width - 1) * stride for c in range(_COLUMNS)]
         for height in fn.switch((rows - row).at_most(tallest), range(1, tallest + 1)):
             sums = [[fn.variable(zero) for _ in columns] for _ in range(height)]
             for start, stop, count in ((0, whole, None), (whole, depth, depth - whole)):
                 with fn.loop(start, stop, lanes) as k:
                     right = [(column + k).load(lanes, count) for column in columns]
+                    for column in columns:
+                        (column + ahead + k).prefetch(2)
                     for r, own in enumerate(sums):
                         factor = (left + (row + r) * left_stride + k).load(lanes, count)
                         for total, vector in zip(own, right):
@@ -40,7 +46,7 @@ def along_k(fn: Function, machine: Machine, real: Type) -> None:
 
 def along_n(fn: Function, machine: Machine, real: Type) -> None:
     """For weights whose rows are contiguous: multiples of a few rows at a time."""
-    rows, depth, width, left, left_stride, weights, stride, result, result_stride = fn.arguments
+    _, rows, depth, width, left, left_stride, weights, stride, result, result_stride = fn.arguments
     lanes = machine.lanes(real.bits // 8)
     whole = width & -lanes
 
