@@ -89,7 +89,8 @@ def _tile(
         span = spans + i * SPAN_WORDS
         stride, length = span[1], span[2]
         left = span.pointing_to(PTR)[0].pointing_to(vector.times(0)) + row * stride
-        lefts = [left + stride * r for r in range(height)]
+        # `expect` hides that the offsets are multiples, or LLVM would add them up again for every k.
+        lefts = [left + (stride * r).intrinsic("expect", 0) for r in range(height)]
 
         def accumulate(chain: int, k: Value, is_odd: Int) -> None:
             columns = [(weights.value + c * lanes).load(lanes) for c in range(width)]
