@@ -1,8 +1,10 @@
 """A repeated call is recognised, not recorded. What is kept between calls must never hide a change."""
 
 import gc
+import queue
 import random
 import types
+import warnings
 import weakref
 from unittest import mock
 
@@ -189,3 +191,17 @@ def test_a_step_is_not_kept_alive():
     del cell
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("kind", [queue.SimpleQueue, queue.Queue])
+def test_a_step_takes_each_item_of_a_queue_once(kind):
+    items = kind()
+    for item in (2.0, 2.0, 2.0, 3.0, 4.0, 4.0, 5.0):
+        items.put(item)
+
+    def total(steps):
+        step = lambda x, h: x * items.get_nowait() + h  # noqa: E731
+        return cellfuse.scan(step, torch.ones(steps, 1, 1), torch.zeros(1, 1))[1].item()
+
+    with warnings.catch_warnings(action="ignore", category=cellfuse.FallbackWarning):
+        assert [total(steps) for steps in (2, 1, 1, 3)] == [4, 2, 3, 13]

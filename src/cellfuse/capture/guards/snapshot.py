@@ -15,6 +15,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse
 from operator import is_, itemgetter, setitem
+from queue import Queue, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -254,7 +255,9 @@ class Snapshot:
             return ()
         if isinstance(item, _NAMESPACES) or not _is_trusted(type(item)):
             return self._visit_instance(item)
-        if hasattr(item, "cache_info"):  # a memoised function could keep what it is given
+        if isinstance(item, (Queue, SimpleQueue)):
+            self._watch("a queue", item.qsize, None)
+        elif hasattr(item, "cache_info"):  # a memoised function could keep what it is given
             self.is_restorable = False
         elif isinstance(own := getattr(item, "__dict__", None), dict):
             self._dicts.append((own, dict(own)))
