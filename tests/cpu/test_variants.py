@@ -11,8 +11,9 @@ from oracle import weight as random_weight
 from random_steps import SEEDS, check_random_step
 
 import cellfuse
-from cellfuse.cpu.launch import prepared
+from cellfuse.cpu.launch import kernels, prepared
 from cellfuse.cpu.launch.loops import CpuLoop
+from cellfuse.cpu.llvm import target
 
 
 @contextmanager
@@ -79,6 +80,17 @@ def test_a_brief_call_reads_weights_in_place(algorithm, lanes):
     with machine(threads=2, lanes=lanes):
         assert "read in place" in cellfuse.explain(module, x[:1, :1])
         assert "read in place" not in cellfuse.explain(module, torch.randn(200, 7, 67))
+
+
+@pytest.mark.parametrize(("algorithm", "lanes"), [("small_h", 16), ("persistent", 8)])
+def test_tall_products_prefetch_weights_that_exceed_the_cache(algorithm, lanes):
+    """With a small cache, each product also takes several passes along k."""
+    module = stock("GRU", 70, 75, algorithm=algorithm, dtype=torch.float32)
+    small = target.host()._replace(machine=target.host().machine._replace(l2=16 << 10))
+    loading = mock.patch.object(kernels, "load", wraps=kernels.load)
+    with mock.patch.object(target, "host", lambda: small), forcing(hoist=True), loading as load:
+        check_module(module, randn(3, 41, 70, dtype=torch.float32), threads=2, lanes=lanes)
+    assert any("_ahead" in call.args[0] for call in load.call_args_list)
 
 
 def test_weights_in_place_may_lie_either_way_or_strided():

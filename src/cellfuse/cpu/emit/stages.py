@@ -184,7 +184,9 @@ def _product(
                 addend = to if done else (weights if has_bias(product) else fn.null(frame.real), 0)
                 right = weights + pitch * (1 + done), pitch
                 ahead = None if plan.teams_own_weights or is_narrow else following(i, done, later)
-                frame.library.product(fn, vectors, widths, height, operand, right, to, addend, is_narrow, ahead)
+                frame.library.product(
+                    fn, vectors, widths, height, operand, right, to, addend, is_narrow, ahead
+                )
 
 
 def _unpacked_products(

@@ -5,6 +5,7 @@ pays for its own pointwise code. Each is a module of its own, so that one which 
 be compiled.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ from cellfuse.ir.node import Matrix
 from cellfuse.ir.precision import Precision
 
 TYPES = {torch.float32: F32, torch.float64: F64, torch.bfloat16: BF16, torch.float16: F16}
+_LOOKING_AHEAD = "_ahead"
 _SPINS = 2000  # before a waiting thread offers its core to others
 
 
@@ -70,11 +72,14 @@ class Library:
             if following is None:
                 fn.call(name, VOID, rows, *operands)
                 continue
-            tallest, size = self.target.machine.tile_rows(width), width * self.target.machine.vector_bytes
+            machine = self.target.machine
             # With fewer rows, the weights stream in without a pause as it is.
-            for is_tall in fn.switch((fn.value(rows) > 2 * tallest).cast("zext", "i64"), (0, 1)):
-                share = [following, (fn.value(size - 1) // rows + 1).at_most(-(-64 // tallest))] if is_tall else []
-                fn.call(name + "_ahead" * is_tall, VOID, rows, *share, *operands)
+            is_tall = fn.value(rows) > 2 * machine.tile_rows(width)
+            with fn.when(is_tall):
+                share = product.prefetch_share(fn.value(rows), width, machine)
+                fn.call(name + _LOOKING_AHEAD, VOID, rows, following, share, *operands)
+            with fn.when(is_tall ^ 1):
+                fn.call(name, VOID, rows, *operands)
 
     def _product_name(self, width: int, is_narrow: bool) -> str:
         return self._name(f"product{width}_{self._narrow}" if is_narrow else f"product{width}")
@@ -96,7 +101,9 @@ class Library:
     ) -> None:
         """`sizes` are the rows, depth and width. One of `matrix`'s strides is 1."""
         name, stride = ("along_n", matrix.k_stride) if matrix.n_stride == 1 else ("along_k", matrix.n_stride)
-        fn.call(self._name(name), VOID, is_backward.cast("zext", "i64"), *sizes, *left, weights, stride, *result)
+        fn.call(
+            self._name(name), VOID, is_backward.cast("zext", "i64"), *sizes, *left, weights, stride, *result
+        )
 
     def pack(
         self,
@@ -158,7 +165,16 @@ class Library:
         for width in widths:
             name = self._product_name(width, is_narrow=False)
             add(name, product.parameters(real), product.product, width, machine, real, paired)
-            add(name + "_ahead", product.parameters(real, True), product.product, width, machine, real, paired, False, True)
+            looking_ahead = functools.partial(product.product, looks_ahead=True)
+            add(
+                name + _LOOKING_AHEAD,
+                product.parameters(real, True),
+                looking_ahead,
+                width,
+                machine,
+                real,
+                paired,
+            )
         add(self._name("barrier"), (I64, None), _barrier, self.target)
         outers = dict.fromkeys([real, *(TYPES[dtype] for dtype in self.precision.inputs)])
         for outer in outers:

@@ -14,14 +14,21 @@ def parameters(real: Type, looks_ahead: bool = False) -> tuple[Type | None, ...]
     return None, *(I8, None) * looks_ahead, I64, None, None, *(real, None) * 3
 
 
-def product(fn: Function, width: int, machine: Machine, real: Type, paired: bool, halved: bool = False, looks_ahead: bool = False) -> None:
+def product(
+    fn: Function,
+    width: int,
+    machine: Machine,
+    real: Type,
+    paired: bool,
+    halved: bool = False,
+    looks_ahead: bool = False,
+) -> None:
     """For a panel of `width` vectors.
 
     With `paired`, each word of both operands is two bfloat16 values. With `halved`, of the weights.
 
-    If it `looks_ahead`, it is also given the address of the next panel, and how many bytes of each row of that
-    it should prefetch for each of its own rows. Otherwise the first tile would wait for memory, and leave
-    it idle during the others.
+    If it `looks_ahead`, it is also given the address of the next panel and a `prefetch_share`, and its tiles
+    prefetch that panel between them. Otherwise the first tile waits for memory, and the others leave it idle.
     """
     vector = real.times(machine.lanes(real.bits // 8))
     tallest = machine.tile_rows(width, temporaries=(width + 1) * halved)  # for the words, and a mask
@@ -31,6 +38,12 @@ def product(fn: Function, width: int, machine: Machine, real: Type, paired: bool
         _tile(own, height, width, vector, min(chains_for(height * width), room), paired, halved)
 
     over_tiles(fn, tallest, parameters(real, looks_ahead), tile)
+
+
+def prefetch_share(rows: Value, width: int, machine: Machine) -> Value:
+    """The bytes to prefetch for each row and k. A tile asks for one line at a time, so it skips none."""
+    even = rows.fn.value(width * machine.vector_bytes - 1) // rows + 1
+    return even.at_most(-(-_LINE_BITS // 8 // machine.tile_rows(width)))
 
 
 def over_tiles(

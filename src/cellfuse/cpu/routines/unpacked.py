@@ -13,8 +13,9 @@ _ROWS = 8  # and `along_n`
 
 
 def parameters(real: Type) -> tuple[Type | None, ...]:
-    """Whether the columns may be taken from the last to the first; rows, depth and width; and then an address
-    and a stride for the left operand, weights and result.
+    """A flag; rows, depth and width; then an address and a stride for the left operand, weights and result.
+
+    The flag asks for the last columns first, which the step before has left in cache.
     """
     return None, None, None, None, *(real, None) * 3
 
