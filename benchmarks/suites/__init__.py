@@ -9,12 +9,13 @@ from benchmarks.suites.loops import LoopProblem
 from benchmarks.suites.loss import LossProblem
 from benchmarks.suites.repeat import RepeatProblem
 from benchmarks.suites.single_step import StepProblem
-from benchmarks.suites.stock import StockProblem
+from benchmarks.suites.stock import FrozenProblem, StockProblem
 from benchmarks.suites.streaming import StreamProblem
 from benchmarks.workloads import Workload
 
 SUITES = {
     "stock": StockProblem,
+    "frozen": FrozenProblem,
     "cells": CellProblem,
     "loops": LoopProblem,
     "streaming": StreamProblem,

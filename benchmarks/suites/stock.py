@@ -1,5 +1,6 @@
 """The stock suite: LSTM, GRU and RNN, against torch, ONNX Runtime and OpenVINO."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -104,6 +105,20 @@ class StockProblem(Problem):
             return named(result) | {f"gradient of {name}": gradient for name, gradient in gradients}
 
         return Contender(train, read)
+
+
+class FrozenProblem(StockProblem):
+    """After `freeze`, cellfuse keeps its weights packed, as ONNX Runtime and OpenVINO do."""
+
+    WORKLOADS = tuple(replace(workload, name=f"frozen-{workload.name}") for workload in STOCK)
+    PEERS: ClassVar = StockProblem.PEERS | {"training": ()}
+
+    def contender(self, name: str) -> Contender | None:
+        if name != "cellfuse":
+            return super().contender(name)
+        module = self.workload.stock_module(cellfuse, strict=True)
+        module.load_state_dict(self.module.state_dict())
+        return self.as_contender(cellfuse.freeze(module))
 
 
 def _values(sequence: Tensor | PackedSequence) -> Tensor:
