@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import struct
+import io
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,10 +16,6 @@ PREFIX = "cellfuse_"  # of the functions that the emitter calls; LLVM adds calls
 WINDOWS_NAMES = {"sched_yield": "SwitchToThread", "hypotf": "_hypotf"}
 _WINDOWS_LIBRARIES = ("ucrtbase", "kernel32", "ntdll")  # the last has `__chkstk`
 _ELF_MAGIC = b"\x7fELF"
-_ELF_SYMBOL_TABLE = 2
-# For 32 and 64 bits: the start, size and number of the sections' headers; a section's kind, offset, length
-# and link; a symbol's name and section.
-_ELF_LAYOUTS = {1: ("<32xI10xHH", "<4xI8xIII", "<I10xH"), 2: ("<40xQ10xHH", "<4xI16xQQI", "<I2xH16x")}
 
 
 def undefined(code: bytes) -> list[str]:
@@ -28,18 +24,11 @@ def undefined(code: bytes) -> list[str]:
 
 
 def _undefined_in_elf(code: bytes) -> list[str]:
-    """Of a little-endian one. Importing a library for this would take as long as compiling a small kernel."""
-    header, section, symbol = _ELF_LAYOUTS[code[4]]
-    start, size, count = struct.unpack_from(header, code)
-    sections = [struct.unpack_from(section, code, start + i * size) for i in range(count)]
-    found = []
-    for kind, offset, length, link in sections:
-        if kind == _ELF_SYMBOL_TABLE:
-            names = sections[link][1]
-            for name, home in struct.iter_unpack(symbol, code[offset : offset + length]):
-                if name and not home:
-                    found.append(code[names + name : code.index(0, names + name)].decode())
-    return found
+    from elftools.elf.elffile import ELFFile  # a process whose kernels are all cached does not need it
+
+    table: Any = ELFFile(io.BytesIO(code)).get_section_by_name(".symtab")
+    found = table.iter_symbols() if table else ()
+    return [symbol.name for symbol in found if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]
 
 
 def _undefined_in_macho(code: bytes) -> list[str]:
