@@ -17,18 +17,16 @@ Runner = Callable[[Call, Sequence[Tensor], Sequence[Tensor]], Outcome]
 class PlainLoop:
     """The loop, one step at a time. Capture watches its first steps, so a refusal wastes none."""
 
-    _last: Sequence[Tensor] = ()  # copies of the inputs and the state that the last step was given
-    _stopped: Tensor | None = None
-
     def __init__(self, call: Call) -> None:
         self.call, self.timeline = call, call.timeline
-        self.state, self.structure = call.init, call.state_structure
-        self.results: list[Outcome] = []
+        self.rewind()
 
     def rewind(self) -> None:
-        call = self.call
-        vars(self).clear()
-        PlainLoop.__init__(self, call)
+        self.state, self.structure = self.call.init, self.call.state_structure
+        vars(self).pop("remaining", None)
+        self.results: list[Outcome] = []
+        self._last: list[Tensor] = []  # copies of the inputs and the state that the last step was given
+        self._stopped: Tensor | None = None
 
     # These four wait for lengths that lie on a GPU, so a call that takes no step must not ask for them.
     @functools.cached_property
