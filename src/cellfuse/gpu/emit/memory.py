@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cellfuse.gpu.design import Array, Design, Place
-from cellfuse.gpu.emit.source import TYPES, Access, Writer, plus
+from cellfuse.gpu.emit.source import TYPES, Access, Writer, conjunction, plus
 from cellfuse.gpu.places import Needs, Places
 from cellfuse.ir.graph import Gradient, Next, Output
 from cellfuse.ir.node import Node, Op, Port, Role
@@ -41,7 +41,7 @@ class Span(NamedTuple):
     owner: Hashable | None
 
     def only(self, condition: str) -> "Span":
-        return self._replace(inside=f"{self.inside} & {condition}" if self.inside else condition)
+        return self._replace(inside=conjunction(self.inside, condition))
 
 
 class Edge(NamedTuple):
@@ -194,7 +194,7 @@ class Memory:
         if where.record:
             start = out.once(f"{start} + {out.once(where.record, 'token')} * {where.size}", "record")
             masks.insert(0, span.rows.valid)
-        mask = " & ".join(filter(None, masks))
+        mask = conjunction(*masks)
         address = plus(out.once(f"{start} + ({span.elements})", "at"), where.offset + span.offset)
         return address, out.once(mask, "mask") if mask else None
 

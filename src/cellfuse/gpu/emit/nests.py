@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from cellfuse.gpu.emit.memory import Memory, Span
-from cellfuse.gpu.emit.tiles import Slabs, Tile, both
+from cellfuse.gpu.emit.source import conjunction
+from cellfuse.gpu.emit.tiles import Slabs, Tile
 from cellfuse.ir import gather, views
 from cellfuse.ir.contraction import factors, sizes_of
 from cellfuse.ir.node import Node, Op, Shape, Window
@@ -20,7 +21,7 @@ def emit_nest(memory: Memory, node: Node, tile: Tile) -> str:
         steps = [f"{counter} * {stride}" for counter, stride in zip(counters, window.strides) if stride]
         axes = [tile.unit, *(own.indices[axis] for own in (tile.slabs, terms) for axis in own.axes)]
         index = " + ".join([*(f"0 * {axis}" for axis in axes), *steps, *more])
-        inside = both(terms.inside, tile.slabs.inside, tile.inside)
+        inside = conjunction(terms.inside, tile.slabs.inside, tile.inside)
         count = terms.depth * tile.slabs.depth * tile.units
         span = Span(tile.share.rows, index, window.offset, inside, count, (0, base.size), "rows")
         return out.let(f"tl.broadcast_to({memory.load(base, span)}, {terms.shape + tile.sizes})")

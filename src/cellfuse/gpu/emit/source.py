@@ -148,3 +148,8 @@ def literal(number: float) -> str:
 
 def plus(address: str, offset: int) -> str:
     return f"{address} + {offset}" if offset else address
+
+
+def conjunction(*masks: str | None) -> str | None:
+    """Of those that are given, if any are."""
+    return " & ".join(filter(None, masks)) or None

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from cellfuse.gpu.emit.memory import Rows, Span
-from cellfuse.gpu.emit.source import Writer
+from cellfuse.gpu.emit.source import Writer, conjunction
 from cellfuse.gpu.layouts import power_of_two
 from cellfuse.ir import views
 from cellfuse.ir.node import Node, Shape, Window
@@ -56,7 +56,7 @@ class Tile(NamedTuple):
         """If it `is_reduced` along the last axis, it has one element for each row and slab."""
         axes = list(zip([*self.indices, self.unit], window.strides or (0,)))[: -1 if is_reduced else None]
         terms = [index if stride == 1 else f"{index} * {stride}" for index, stride in axes if index != "0"]
-        inside = both(self.slabs.inside, None if is_reduced else self.inside)
+        inside = conjunction(self.slabs.inside, None if is_reduced else self.inside)
         count = self.slabs.depth * (1 if is_reduced else self.units)
         owner = (self.shape, window) if self.share.members > 1 else "rows"
         extent = views.extent(self.shape, window)
@@ -66,10 +66,6 @@ class Tile(NamedTuple):
         """Of a tile whose slabs lie along one axis."""
         indices = [self.slabs.first if i in self.slabs.axes else own for i, own in enumerate(self.indices)]
         return self._replace(slabs=Slabs(indices))
-
-
-def both(*masks: str | None) -> str | None:
-    return " & ".join(filter(None, masks)) or None
 
 
 class Share(NamedTuple):
