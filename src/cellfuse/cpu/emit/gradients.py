@@ -128,7 +128,10 @@ def _add_outer(
         depth, pitch = (tokens + 1) >> 1, round_up(matrix.k, LINE) | LINE
         library.pack(fn, frame.pairs, pitch, left, (tokens, high - low, left_stride, 1))
         left, left_stride = frame.pairs, pitch
-    spans, sums = frame.spans([(left, 1, depth)]), frame.accumulators + (places.sums + low * kind.pitch)
+    spans, sums = (
+        frame.spans([(left, left_stride, depth)]),
+        frame.accumulators + (places.sums + low * kind.pitch),
+    )
     to: tuple[Pointer, Int] = sums, kind.pitch
     if is_final is not None:
         gradient = frame.tensor(Gradient(kind.weights))[0] + (low * matrix.k_stride + places.gradient)
@@ -143,7 +146,7 @@ def _add_outer(
             library.pack(fn, *own, right + column, (tokens, own[1], right_stride, 1))
         addend = is_first.select(fn.null(frame.real), sums + column), is_first.select(0, kind.pitch)
         result, widths = (to[0] + column, to[1]), (width for _, width in panels)
-        library.product(fn, vectors, widths, high - low, (*spans, left_stride), own, result, addend)
+        library.product(fn, vectors, widths, high - low, spans, own, result, addend, is_transposed=True)
 
 
 def write(frame: Frame) -> None:

@@ -155,9 +155,9 @@ def _product(
         if plan.precision.is_paired:
             first = frame.pairs + (tiling.pair_offsets[product] + row)
             length = sum(span.length for span in spans)
-            return *frame.spans([(*located(first, plan.pair_size, tiling.pair_pitch(product)), length)]), 1
+            return frame.spans([(*located(first, plan.pair_size, tiling.pair_pitch(product)), length)])
         found = [located(*frame.buffer(a, moment, rows[0]), a.size // product.repeats) for a, *_ in spans]
-        return *frame.spans([(at + s.start, stride, s.length) for (at, stride), s in zip(found, spans)]), 1
+        return frame.spans([(at + s.start, stride, s.length) for (at, stride), s in zip(found, spans)])
 
     def number(turn: Int) -> Value:
         return is_odd.select(panels[0] + panels[1] - 1 - turn, turn)

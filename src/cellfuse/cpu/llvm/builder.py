@@ -441,6 +441,10 @@ class Function:
             yield index.intrinsic("expect", 0) if self.hides_counters and not is_tight else index
             counter.value = self.emit(f"add nsw {index}, {self.value(step).name}", I64)
 
+    def keep_order(self) -> None:
+        """LLVM moves no load or store across this. It takes no instruction."""
+        self.do('fence syncscope("singlethread") seq_cst')
+
     def switch(self, key: Value, cases: Sequence[int]) -> Iterator[int]:
         """Yields each case while its branch is being written."""
         arms, after = [], self._fresh()

@@ -32,6 +32,14 @@ class Machine(NamedTuple):
         return self.registers // 4
 
     @property
+    def unrolling(self) -> int:
+        """How many values of k a tile takes in one turn of its loop.
+
+        Beside a small tile the loop's own instructions count, above all where two threads share a core.
+        """
+        return 1 if self.registers >= 32 else 4
+
+    @property
     def has_masks(self) -> bool:
         """Whether storing part of a vector is as quick as storing all of it."""
         return self.vector_bytes == 64

@@ -5,9 +5,9 @@ pays for its own pointwise code. Each is a module of its own, so that one which 
 be compiled.
 """
 
-import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -29,11 +29,11 @@ from cellfuse.cpu.llvm.builder import (
 )
 from cellfuse.cpu.llvm.target import Target
 from cellfuse.cpu.routines import dots, packing, product, quantised, unpacked
+from cellfuse.cpu.routines.product import Form
 from cellfuse.ir.node import Matrix
 from cellfuse.ir.precision import Precision
 
 TYPES = {torch.float32: F32, torch.float64: F64, torch.bfloat16: BF16, torch.float16: F16}
-_LOOKING_AHEAD = "_ahead"
 _SPINS = 2000  # before a waiting thread offers its core to others
 
 
@@ -59,30 +59,38 @@ class Library:
         addend: tuple[Pointer, Int],
         is_narrow: bool = False,
         following: Pointer | None = None,
+        is_transposed: bool = False,
     ) -> None:
         """result[rows, vectors] = left @ right + addend, where the addend may be null with a stride of 0.
 
-        `widths` are all the values that `vectors` can have. `left` is some spans side by side, their number,
-        and their stride along k; or in int8, one span by itself. Each other pair is an address and the
-        stride of its rows. The `following` panel, which is about as large, is prefetched meanwhile.
+        `widths` are all the values that `vectors` can have. `left` is some spans side by side and their
+        number; or in int8, one span by itself. Each other pair is an address and the stride of its rows.
+        `Form` explains `is_transposed`. The `following` panel, of about this size, is prefetched meanwhile.
         """
         cases = sorted(set(widths))
         for width in fn.switch(vectors, cases) if len(cases) > 1 else cases:
-            name, operands = self._product_name(width, is_narrow), (*left, *right, *result, *addend)
+            form, operands = Form(width, is_narrow, is_transposed), (*left, *right, *result, *addend)
             if following is None:
-                fn.call(name, VOID, rows, *operands)
+                fn.call(self._product_name(form), VOID, rows, *operands)
                 continue
             machine = self.target.machine
-            # With fewer rows, the weights stream in without a pause as it is.
-            is_tall = fn.value(rows) > 2 * machine.tile_rows(width)
+            is_tall = product.gains_by_looking_ahead(fn.value(rows), width, machine)
             with fn.when(is_tall):
                 share = product.prefetch_share(fn.value(rows), width, machine)
-                fn.call(name + _LOOKING_AHEAD, VOID, rows, following, share, *operands)
+                fn.call(
+                    self._product_name(form._replace(looks_ahead=True)),
+                    VOID,
+                    rows,
+                    following,
+                    share,
+                    *operands,
+                )
             with fn.when(is_tall ^ 1):
-                fn.call(name, VOID, rows, *operands)
+                fn.call(self._product_name(form), VOID, rows, *operands)
 
-    def _product_name(self, width: int, is_narrow: bool) -> str:
-        return self._name(f"product{width}_{self._narrow}" if is_narrow else f"product{width}")
+    def _product_name(self, form: Form) -> str:
+        marks = compress((self._narrow, "transposed", "ahead"), form[1:])
+        return self._name("_".join([f"product{form.width}", *marks]))
 
     def quantise_rows(
         self, fn: Function, to: tuple[Pointer, Int], source: tuple[Pointer, Int], rows: Int, depth: int
@@ -162,19 +170,17 @@ class Library:
 
         machine = self.target.machine
         widths = range(1, machine.panel_vectors + 1)
-        for width in widths:
-            name = self._product_name(width, is_narrow=False)
-            add(name, product.parameters(real), product.product, width, machine, real, paired)
-            looking_ahead = functools.partial(product.product, looks_ahead=True)
-            add(
-                name + _LOOKING_AHEAD,
-                product.parameters(real, True),
-                looking_ahead,
-                width,
-                machine,
-                real,
-                paired,
-            )
+        for plain in map(Form, widths):
+            for form in (plain, plain._replace(is_transposed=True), plain._replace(looks_ahead=True)):
+                add(
+                    self._product_name(form),
+                    product.parameters(real, form),
+                    product.product,
+                    form,
+                    machine,
+                    real,
+                    paired,
+                )
         add(self._name("barrier"), (I64, None), _barrier, self.target)
         outers = dict.fromkeys([real, *(TYPES[dtype] for dtype in self.precision.inputs)])
         for outer in outers:
@@ -188,11 +194,11 @@ class Library:
         if self.precision.narrow:
             dot, is_int8 = dots.dot_of(self.target), self.precision.narrow is torch.int8
             for width in widths:
-                name = self._product_name(width, is_narrow=True)
+                name = self._product_name(form := Form(width, is_halved=True))
                 if is_int8:
                     add(name, quantised.PRODUCT_PARAMETERS, quantised.product, width, machine, dot)
                 else:
-                    add(name, product.parameters(real), product.product, width, machine, real, False, True)
+                    add(name, product.parameters(real, form), product.product, form, machine, real, False)
             if is_int8:
                 parameters = real, None, real, None, None, None
                 add(self._name("quantise_rows"), parameters, quantised.quantise_rows, lanes, dot)

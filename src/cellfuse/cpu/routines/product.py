@@ -1,49 +1,60 @@
 """The shared routine for products: rows are cut into tiles whose sums stay in registers."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from cellfuse.cpu.llvm.builder import BF16, I8, I64, PTR, VOID, Function, Int, Pointer, Type, Value
 from cellfuse.cpu.plan.machine import Machine, fitting
 
-SPAN_WORDS = 3  # a span of the left operand: its address, the stride of its rows, its length
+SPAN_WORDS = 3  # a span of the left operand: its address, its stride that is not 1, its length
 CHAINS = 8  # independent sums that hide the latency of two multiply-add units
 _LINE_BITS = 512
 
 
-def parameters(real: Type, looks_ahead: bool = False) -> tuple[Type | None, ...]:
-    return None, *(I8, None) * looks_ahead, I64, None, None, *(real, None) * 3
+class Form(NamedTuple):
+    """What a routine knows of its operands. The more strides it knows, the fewer instructions it takes."""
+
+    width: int  # of the panel, in vectors
+    is_halved: bool = False  # each word of the weights is two bfloat16 values
+    # The left operand is contiguous down its rows, not along k, and the right one is not packed.
+    is_transposed: bool = False
+    # It is also given the address of the next panel and a `prefetch_share`, and its tiles prefetch that panel
+    # between them. Otherwise the first tile waits for memory, and the others leave it idle.
+    looks_ahead: bool = False
 
 
-def product(
-    fn: Function,
-    width: int,
-    machine: Machine,
-    real: Type,
-    paired: bool,
-    halved: bool = False,
-    looks_ahead: bool = False,
-) -> None:
-    """For a panel of `width` vectors.
+def parameters(real: Type, form: Form) -> tuple[Type | None, ...]:
+    return None, *(I8, None) * form.looks_ahead, I64, None, *(real, None) * 3
 
-    With `paired`, each word of both operands is two bfloat16 values. With `halved`, of the weights.
 
-    If it `looks_ahead`, it is also given the address of the next panel and a `prefetch_share`, and its tiles
-    prefetch that panel between them. Otherwise the first tile waits for memory, and the others leave it idle.
-    """
-    vector = real.times(machine.lanes(real.bits // 8))
-    tallest = machine.tile_rows(width, temporaries=(width + 1) * halved)  # for the words, and a mask
+def product(fn: Function, form: Form, machine: Machine, real: Type, paired: bool) -> None:
+    """With `paired`, each word of both operands is two bfloat16 values."""
 
     def tile(own: Function, height: int) -> None:
-        room = fitting(tallest // height + 1) // 2 if halved else CHAINS
-        _tile(own, height, width, vector, min(chains_for(height * width), room), paired, halved)
+        _tile(own, form, height, machine, paired)
 
-    over_tiles(fn, tallest, parameters(real, looks_ahead), tile)
+    over_tiles(fn, _tallest(form, machine), parameters(real, form), tile)
+
+
+def _tallest(form: Form, machine: Machine) -> int:
+    return machine.tile_rows(form.width, (form.width + 1) * form.is_halved)  # for the words, and a mask
 
 
 def prefetch_share(rows: Value, width: int, machine: Machine) -> Value:
     """The bytes to prefetch for each row and k. A tile asks for one line at a time, so it skips none."""
     even = rows.fn.value(width * machine.vector_bytes - 1) // rows + 1
-    return even.at_most(-(-_LINE_BITS // 8 // machine.tile_rows(width)))
+    return even.at_most(-(-_LINE_BITS // 8 // _prefetch_period(machine) // machine.tile_rows(width)))
+
+
+def gains_by_looking_ahead(rows: Value, width: int, machine: Machine) -> Value:
+    """With fewer rows, the weights stream in without a pause as it is."""
+    tiles = max(1, width * machine.vector_bytes // (2 * _LINE_BITS // 8))
+    return rows > tiles * machine.tile_rows(width)
+
+
+def _prefetch_period(machine: Machine) -> int:
+    """The values of k for each prefetch."""
+    return min(machine.unrolling, _LINE_BITS // 8 // machine.vector_bytes)
 
 
 def over_tiles(
@@ -58,8 +69,9 @@ def over_tiles(
     with fn.repeat(lambda: done.value < rows):
         row = done.value
         left = rows - row
-        # The last two tiles share their rows evenly; a very low one would wait on its loads.
-        height = (left <= tallest).select(left, (left < 2 * tallest).select((left + 1) >> 1, tallest))
+        # Tiles are as even as can be; a very low one would wait on its loads.
+        early = (left % tallest).eq(0).select(tallest, tallest - 1)
+        height = (left <= tallest).select(left, (left < 2 * tallest).select((left + 1) >> 1, early))
         own = result + row * result_stride, result_stride, addend + row * addend_stride, addend_stride
         for case in fn.switch(height, range(1, tallest + 1)):
             tile = Function(fn.module, f"{fn.name}_{case}", types)
@@ -79,53 +91,61 @@ def prefetch_addend(fn: Function, addend: Pointer, stride: Value, height: int, c
             (addend + (i * stride + column)).prefetch()
 
 
-def _tile(
-    fn: Function, height: int, width: int, vector: Type, chains: int, paired: bool, halved: bool
-) -> None:
-    row, *ahead, spans, count, k_stride, right, right_stride, result, result_stride, addend, addend_stride = (
+def _tile(fn: Function, form: Form, height: int, machine: Machine, paired: bool) -> None:
+    row, *ahead, spans, count, right, right_stride, result, result_stride, addend, addend_stride = (
         fn.arguments
     )
-    lanes, cells = vector.lanes, [(r, c) for r in range(height) for c in range(width)]
-    run = max(chains, 1 + halved)
+    width, halved, lanes = form.width, form.is_halved, machine.lanes(right.element.bits // 8)
+    room = _tallest(form, machine) // height if halved else machine.sums // (height * width)
+    chains, vector = (
+        min(chains_for(height * width), fitting(max(room, 1) + 1) // 2),
+        right.element.times(lanes),
+    )
+    run, period = max(chains, 2 if halved else machine.unrolling), _prefetch_period(machine)
+    cells = [(r, c) for r in range(height) for c in range(width)]
     sums = [{cell: fn.variable(fn.value(0, vector)) for cell in cells} for _ in range(chains)]
     prefetch_addend(fn, addend, addend_stride, height, width * lanes)
 
-    weights = fn.variable(right)
+    weights, pitch = fn.variable(right), right_stride if form.is_transposed else width * lanes
     if ahead:
         (panel, share), depth = ahead, fn.variable(0)
         with fn.loop(0, count) as i:
             depth.value += spans[i * SPAN_WORDS + 2]
         is_due = row * share < width * lanes * right.element.bits // 8
         cursor = fn.variable(is_due.select(panel + row * share * depth.value, right.pointing_to(I8)))
-        advance = is_due.select(share * height, 0)
+        advance = is_due.select(share * (height * period), 0)
     with fn.loop(0, count) as i:
         span = spans + i * SPAN_WORDS
-        stride, length = span[1], span[2]
-        left = span.pointing_to(PTR)[0].pointing_to(vector.times(0)) + row * stride
-        # `expect` hides that the offsets are multiples, or LLVM would add them up again for every k.
-        lefts = [left + (stride * r).intrinsic("expect", 0) for r in range(height)]
+        left, stride, length = span.pointing_to(PTR)[0].pointing_to(vector.times(0)), span[1], span[2]
+        if form.is_transposed:
+            moving, lefts = fn.variable(left + row), []
+        else:
+            lefts = [left + _hidden((row + r) * stride) for r in range(height)]
+        offsets = [(_multiple(stride, j), _multiple(pitch, j >> halved)) for j in range(run)]
 
-        def accumulate(chain: int, k: Value, is_odd: Int) -> None:
-            columns = [(weights.value + c * lanes).load(lanes) for c in range(width)]
-            columns = [_half(column, fn.value(is_odd)) for column in columns] if halved else columns
-            weights.value += right_stride * (is_odd if halved else 1)
-            if ahead:
-                cursor.value.prefetch(2)
-                cursor.value += advance
-            for r in range(height):
-                factor = lefts[r][k if halved else k * k_stride].splat(lanes)
-                for c in range(width):
-                    sums[chain][r, c].value = _multiply_add(
-                        factor, columns[c], sums[chain][r, c].value, paired
-                    )
+        def accumulate(k: Value, count: int) -> None:
+            for j, (in_left, in_right) in enumerate(offsets[:count]):
+                columns = [(weights.value + in_right + c * lanes).load(lanes) for c in range(width)]
+                if halved:
+                    columns = [_half(column, j % 2 == 1) for column in columns]
+                if ahead and j % period == 0:
+                    cursor.value.prefetch(2)
+                    cursor.value += advance
+                for r in range(height):
+                    factor = ((lefts[r] + k)[j] if lefts else (moving.value + in_left)[r]).splat(lanes)
+                    for c in range(width):
+                        total = sums[j % chains][r, c]
+                        total.value = _multiply_add(factor, columns[c], total.value, paired)
+                    if count > 1:
+                        fn.keep_order()  # or LLVM would load so far ahead that it has to spill sums
+            weights.value += pitch * (count >> halved)
+            if form.is_transposed:
+                moving.value += stride * count
 
-        whole = length & -run
-        with fn.loop(0, whole, run) as k:
-            for j in range(run):
-                accumulate(j % chains, k + j, j & 1)
-        if run > 1:
-            with fn.loop(whole, length) as k:
-                accumulate(0, k, k & 1)
+        done: Int = 0
+        for size in dict.fromkeys((run, min(run, 1 + halved), 1)):
+            with fn.loop(done, done := length & -size, size) as k:
+                accumulate(_hidden(k), size)
 
     totals = {cell: pairwise_sum([chain[cell].value for chain in sums]) for cell in cells}
     for has_addend in fn.switch(addend.exists.cast("zext", "i64"), (0, 1)):
@@ -134,10 +154,19 @@ def _tile(
             (result + (result_stride * r + c * lanes)).store(total if extra is None else total + extra)
 
 
-def _half(words: Value, is_upper: Value) -> Value:
+def _hidden(value: Value) -> Value:
+    """LLVM would spend registers and additions on what it can tell of an offset."""
+    return value.intrinsic("expect", 0)
+
+
+def _multiple(stride: Int, count: int) -> Int:
+    return count and (stride * count if isinstance(stride, int) else _hidden(stride * count))
+
+
+def _half(words: Value, is_upper: bool) -> Value:
     """One of the two bfloat16 values in each word, as float32."""
     bits = words.cast("bitcast", "i32")
-    return is_upper.ne(0).select(bits & 0xFFFF0000, bits << 16).cast("bitcast", "float")
+    return (bits & 0xFFFF0000 if is_upper else bits << 16).cast("bitcast", "float")
 
 
 def _multiply_add(a: Value, b: Value, total: Value, paired: bool) -> Value:
