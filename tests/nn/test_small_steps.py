@@ -87,3 +87,17 @@ def test_what_needs_a_gradient_decides_whether_a_kernel_pays(rows, needs, has_ke
     with mock.patch.object(CpuBackend, "prepare", autospec=True, side_effect=CpuBackend.prepare) as prepare:
         torch.testing.assert_close(ours(x), theirs(x))
     assert prepare.called == has_kernel
+
+
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell", "RNNCell"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_step_has_torchs_dtype_under_autocast(kind, dtype):
+    ours, theirs = (getattr(library, kind)(64, 64) for library in (cellfuse, nn))
+    theirs.load_state_dict(ours.state_dict())
+    x, h = torch.randn(2, 1000, 64)
+    state = (h.to(dtype), (100 * h).to(dtype)) if kind == "LSTMCell" else h.to(dtype)
+    spy = mock.patch.object(CpuBackend, "prepare", autospec=True, side_effect=CpuBackend.prepare)
+    with torch.autocast("cpu", torch.bfloat16), spy as prepare:
+        result, expected = ours(x, state), theirs(x, state)
+    assert prepare.called
+    torch.testing.assert_close(result, expected, rtol=0.05, atol=0.05)

@@ -98,3 +98,16 @@ def test_a_module_of_narrow_cells(on_any_processor):
 def test_random_steps(seed, monkeypatch):
     monkeypatch.setattr("cellfuse.cpu.backend.CpuBackend.rows_in_lanes", lambda *_: 2 + seed % 3)
     check_random_step(seed, ["auto"], [5, 9])
+
+
+def test_a_wide_input_keeps_its_rows_out_of_the_lanes():
+    """Transposing it would take longer than the whole step."""
+
+    def report(width):
+        w = torch.randn(width, 1)
+        return cellfuse.explain(
+            lambda x, h: torch.tanh(x @ w + h), torch.randn(T, 32, width), torch.zeros(32, 1)
+        )
+
+    assert "lie in the lanes" in report(2)
+    assert "lie in the lanes" not in report(300)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from cellfuse.compat.exporting import is_exporting, refuse_script
-from cellfuse.compat.modes import is_functorch_active
+from cellfuse.compat.modes import autocast_dtype, is_functorch_active
 from cellfuse.compat.modules import cell_weights
 from cellfuse.compat.quantization import WarnsOfQuantization
 from cellfuse.deploy import operators
@@ -123,8 +123,12 @@ class _FusedCell(nn.RNNCellBase):
                 state,
                 is_stacked=False,
             )
+            # Under autocast on a CPU, torch's gated cells keep the wider dtype of their state.
+            narrow = autocast_dtype(x) if x.is_cpu and self._gates > 1 else None
+            layers.narrows_state = not narrow
             if results := layers.try_compiled(x[None], is_covered=True):
-                return _as_given(input, results[1])
+                dtype = narrow and torch.promote_types(narrow, state[-1].dtype)
+                return _as_given(input, [leaf.to(dtype) for leaf in results[1]] if dtype else results[1])
         return _as_given(input, STEPS[spec.mode](x, tuple(state), weights))
 
     def _in_torch(self, input: Tensor, hx: Any) -> Any:
@@ -167,7 +171,8 @@ class _FusedCell(nn.RNNCellBase):
         found = {name: getattr(self, name, None) for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")}
         weights = {name: weight for name, weight in found.items() if weight is not None}
         check_alike(x, [*state, *weights.values()])
-        if is_exporting() or is_functorch_active() or not self._pays(x):
+        keeps_dtype = self._gates > 1 and torch.is_autocast_enabled("cpu")  # which the operator would not
+        if is_exporting() or is_functorch_active() or keeps_dtype or not self._pays(x):
             return _as_given(input, STEPS[spec.mode](x, tuple(state), weights))
         stack, state = StackSpec(spec, 1, 1, _OPTIONS), [leaf[None] for leaf in state]
         _, *finals = operators.run(stack, x[None], state, list(weights.values()))

@@ -13,10 +13,16 @@ from cellfuse.ir.contraction import Factor
 from cellfuse.ir.graph import Step
 from cellfuse.ir.node import REDUCTIONS, Node, Op, Role, Window, walk
 
+_WIDE = 16  # elements
+
 
 def occupancy(step: Step, lanes: int) -> float:
-    """The share of the lanes that is in use while vectors run along the last axis of each value."""
-    used = room = 0
+    """The share of the lanes that is in use while vectors run along the last axis of each value.
+
+    A wide token counts as a full vector for each element, as that is what transposing it would cost.
+    """
+    tokens = [node for node in step.inputs if node.role is Role.TOKEN]
+    used = room = sum(node.size * lanes for node in (*tokens, *step.outputs) if node.size > _WIDE)
     for node in walk(step.roots):
         if node.args and node.op is not Op.VIEW:
             shape = (node.args[0].shape if node.op in REDUCTIONS else node.shape) or (1,)

@@ -54,6 +54,7 @@ class Layers(ABC):
     """The checked arguments of a call. Its passes are numbered by layer, and then by direction."""
 
     grown: tree.Structure | None = None  # of the final state, if it may differ from that of the first
+    narrows_state = True  # whether the final state gets the dtype of autocast
     _rewrites = MAX_REWRITES  # that are left
 
     def __init__(
@@ -79,7 +80,7 @@ class Layers(ABC):
     def run(self, x: Tensor) -> tuple[Any, list[Tensor]]:
         """The last layer's output, and the leaves of the final state."""
         y, finals = over_layers(self.depth, self._drop, x, self._run_from)
-        return y, [*map(_narrowed, finals)] if self._is_casting else finals
+        return y, [*map(_narrowed, finals)] if self._is_casting and self.narrows_state else finals
 
     def resident(self, x: Tensor, state: Sequence[Tensor], batch_first: bool) -> Resident | None:
         """All layers, set up for chunks like `x` and to update `state` in place, if they can be."""

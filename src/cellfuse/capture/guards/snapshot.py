@@ -3,6 +3,7 @@
 A `Snapshot` walks the Python objects that a step can reach and keeps a shallow copy of each.
 """
 
+import abc
 import argparse
 import functools
 import gc
@@ -241,7 +242,7 @@ class Snapshot:
         if isinstance(item, (tuple, frozenset)):
             return self._visit_tuple(item)
         if isinstance(item, types.BuiltinMethodType):
-            return (item.__self__,)
+            return self._visit_builtin(item)
         if isinstance(item, functools.partial):
             return self._visit_partial(item)
         if isinstance(item, type):
@@ -270,6 +271,9 @@ class Snapshot:
 
     def _visit_method(self, method: types.MethodType) -> Iterable[Any]:
         return method.__self__, method.__func__
+
+    def _visit_builtin(self, function: types.BuiltinMethodType) -> Iterable[Any]:
+        return (function.__self__,)
 
     def _visit_partial(self, item: functools.partial) -> Iterable[Any]:
         return item.func, item.args, item.keywords
@@ -351,6 +355,9 @@ _VISITORS: dict[type, Callable[[Snapshot, Any], Iterable[Any]]] = {
     OrderedDict: Snapshot._visit_dict,
     tuple: Snapshot._visit_tuple,
     type: Snapshot._visit_class,
+    abc.ABCMeta: Snapshot._visit_class,
+    types.BuiltinMethodType: Snapshot._visit_builtin,
+    types.ModuleType: lambda snapshot, module: (),
 }
 
 
