@@ -101,7 +101,10 @@ def _tile(fn: Function, form: Form, height: int, machine: Machine, paired: bool)
         min(chains_for(height * width), fitting(max(room, 1) + 1) // 2),
         right.element.times(lanes),
     )
-    run, period = max(chains, 2 if halved else machine.unrolling), _prefetch_period(machine)
+    # Unrolling takes time to compile. A narrow panel is only ever a last one, and a gradient has many rows.
+    is_rare = width < machine.panel_vectors or (form.is_transposed and height < _tallest(form, machine) - 1)
+    run = max(chains, 2 if halved else 1 if is_rare else machine.unrolling)
+    period = min(run, _prefetch_period(machine))
     cells = [(r, c) for r in range(height) for c in range(width)]
     sums = [{cell: fn.variable(fn.value(0, vector)) for cell in cells} for _ in range(chains)]
     prefetch_addend(fn, addend, addend_stride, height, width * lanes)
