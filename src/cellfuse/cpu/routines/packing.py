@@ -6,6 +6,8 @@ a packed word holds two bfloat16 values that are neighbours along k.
 
 from cellfuse.cpu.llvm.builder import BF16, F32, Function, Pointer, Value, round_to_bfloat
 
+_AHEAD = 32  # rows that a copy prefetches; each is too short a run for the processor to foresee
+
 
 def pack(fn: Function, lanes: int, paired: bool, has_bfloat: bool) -> None:
     to, pitch, source, depth, width, k_stride, n_stride = fn.arguments
@@ -29,6 +31,8 @@ def pack(fn: Function, lanes: int, paired: bool, has_bfloat: bool) -> None:
     in_vectors = (width >= lanes) & (is_copy | (is_transpose & (whole >= lanes)))
     with fn.when(in_vectors & is_copy), fn.loop(0, whole) as k, fn.loop(0, width, lanes) as n:
         n = n.at_most(width - lanes)
+        (source + ((k + _AHEAD) * group * k_stride + n + (lanes - 1))).prefetch(2)
+        (to + ((k + _AHEAD) * pitch + n)).prefetch(2)
         (to + (k * pitch + n)).store(along_n(k, n, lanes))
     with fn.when(in_vectors & is_transpose), fn.loop(0, width, lanes) as n, fn.loop(0, whole, lanes) as k:
         n, k = n.at_most(width - lanes), k.at_most(whole - lanes)
