@@ -1,5 +1,6 @@
 """The shared routine for products: rows are cut into tiles whose sums stay in registers."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -108,6 +109,9 @@ def _tile(fn: Function, form: Form, height: int, machine: Machine, paired: bool)
     cells = [(r, c) for r in range(height) for c in range(width)]
     sums = [{cell: fn.variable(fn.value(0, vector)) for cell in cells} for _ in range(chains)]
     prefetch_addend(fn, addend, addend_stride, height, width * lanes)
+    if form.is_transposed:  # a gradient lies far away, so ask for the next panel's part of it
+        for r, end in itertools.product(range(height), range(width * lanes, 0, -_LINE_BITS // right.element.bits)):
+            (result + (result_stride * r + (width * lanes + end - 1))).prefetch(2)
 
     weights, pitch = fn.variable(right), right_stride if form.is_transposed else width * lanes
     if ahead:
