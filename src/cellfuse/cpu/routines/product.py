@@ -110,7 +110,9 @@ def _tile(fn: Function, form: Form, height: int, machine: Machine, paired: bool)
     sums = [{cell: fn.variable(fn.value(0, vector)) for cell in cells} for _ in range(chains)]
     prefetch_addend(fn, addend, addend_stride, height, width * lanes)
     if form.is_transposed:  # a gradient lies far away, so ask for the next panel's part of it
-        for r, end in itertools.product(range(height), range(width * lanes, 0, -_LINE_BITS // right.element.bits)):
+        for r, end in itertools.product(
+            range(height), range(width * lanes, 0, -_LINE_BITS // right.element.bits)
+        ):
             (result + (result_stride * r + (width * lanes + end - 1))).prefetch(2)
 
     weights, pitch = fn.variable(right), right_stride if form.is_transposed else width * lanes
