@@ -1,13 +1,11 @@
 """A repeated call is recognised, not recorded. What is kept between calls must never hide a change."""
 
 import gc
-import itertools
 import queue
 import random
 import types
 import warnings
 import weakref
-from collections import UserDict
 from unittest import mock
 
 import numpy as np
@@ -207,80 +205,3 @@ def test_a_step_takes_each_item_of_a_queue_once(kind):
 
     with warnings.catch_warnings(action="ignore", category=cellfuse.FallbackWarning):
         assert [total(steps) for steps in (2, 1, 1, 3)] == [4, 2, 3, 13]
-
-
-def test_calls_of_one_step_confirm_each_other(monkeypatch):
-    w = weight(H, H)
-
-    def check():
-        own = randn(B, H), randn(H)
-        step, x, h = lambda x, h: torch.erf(x * own[0] + h @ w).sinh() - own[1], randn(1, B, H), randn(B, H)
-        assert_close(cellfuse.scan(step, x, h, strict=True), loop(step, x, h))
-
-    check(), check()
-    monkeypatch.setattr(Tracer, "record", None)
-    check()
-
-
-@pytest.mark.parametrize("kind", ["numbers", "tensors"])
-def test_single_steps_that_differ_unseen_each_run_once(kind):
-    """A snapshot does not look into the values that a library's object holds."""
-    items = [0.3, 0.4, 0.3, 0.6] if kind == "numbers" else [randn(H), randn(H), randn(H), randn(B, H)]
-    left, x, h = UserDict(items=list(items)), randn(1, B, H), randn(B, H)
-
-    def step(x, h):
-        return torch.atan(x - h).cosh() * left["items"].pop(0)
-
-    for item in items:
-        assert_close(cellfuse.scan(step, x, h, strict=True)[1], torch.atan(x[0] - h).cosh() * item)
-
-
-def test_a_script_of_one_step_does_not_vouch_for_longer_calls():
-    left, x, h = UserDict(items=[0.3, 0.3, 0.3, 0.7]), randn(2, B, H), randn(B, H)
-
-    def step(x, h):
-        return torch.asinh(x - h).cos() * left["items"].pop(0)
-
-    for _ in range(2):
-        cellfuse.scan(step, x[:1], h, strict=True)
-    with pytest.warns(cellfuse.FallbackWarning, match="something else at each step"):
-        final = cellfuse.scan(step, x, h)[1]
-    assert_close(final, torch.asinh(x[1] - torch.asinh(x[0] - h).cos() * 0.3).cos() * 0.7)
-
-
-def yielding(rates):
-    yield from rates
-
-
-def counting(rates):
-    i = 0
-    while True:
-        yield rates[i]
-        i += 1
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        yielding,
-        counting,
-        itertools.cycle,
-        lambda rates: map(float, rates),
-        lambda rates: (rates[i] for i in itertools.count()),
-        lambda rates: itertools.chain(yielding(rates)),
-    ],
-)
-def test_a_generator_whose_first_items_are_equal_is_noticed(make):
-    def step_with(rates):
-        return lambda x, h: torch.tanh(x + h * next(rates))
-
-    rates, x, h = [0.3, 0.3, 0.7, 0.9], randn(T, B, H), randn(B, H)
-    with pytest.warns(cellfuse.FallbackWarning, match="an iterator"):
-        got = cellfuse.scan(step_with(make(rates)), x, h)
-    assert_close(got, loop(step_with(make(rates)), x, h))
-
-
-def test_a_generator_that_the_step_leaves_alone_is_harmless():
-    model = types.SimpleNamespace(batches=counting([1, 2, 3]), w=weight(H, H))
-    next(model.batches)
-    check_scan(lambda x, h: torch.tanh(x + h @ model.w), randn(T, B, H), randn(B, H), [model.w])

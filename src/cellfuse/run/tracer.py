@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cellfuse import tree
 from cellfuse.capture import probes, surplus
-from cellfuse.capture.guards import script, single_steps
+from cellfuse.capture.guards import script
 from cellfuse.capture.guards.snapshot import Snapshot
 from cellfuse.capture.lowering.feeds import fetch
 from cellfuse.capture.lowering.lower import Captured, lower_any
@@ -96,8 +96,7 @@ class Tracer(Watcher):
         elif change:
             self._refuse_change(change)
         first = self._watched[0].recorder
-        is_confirmed = traced.captured.is_confirmed or self._repeats_last_call(first)
-        is_sure = is_confirmed and is_steady and not change and snapshot.is_restorable
+        is_sure = traced.captured.is_confirmed and is_steady and not change and snapshot.is_restorable
         if self._may_have_functions:
             is_sure = is_sure and first.script.is_complete and not first.calls.queries
             traced = self._with_functions(traced, with_functions if is_sure else None)
@@ -107,13 +106,6 @@ class Tracer(Watcher):
             watched.recorder.draws.rewind()
         self.loop.rewind()
         return traced
-
-    def _repeats_last_call(self, recorder: Recorder) -> bool:
-        trace = recorder.trace
-        outside = [trace.tensors[x.index] for x in trace.outside if not trace.is_fresh(x)]
-        return self.call.timeline.steps == 1 and single_steps.repeats_last(
-            self._key, recorder.script.calls(), outside, self.snapshot
-        )
 
     def _refuse(self, problem: str) -> NoReturn:
         places = self._watched[0].recorder.trace.places
@@ -292,7 +284,6 @@ class Tracer(Watcher):
             None
             if call.has_stop and call.reset is None and not call.timeline.is_ragged
             else call.timeline.extent[1:],
-            call.timeline.steps == 1,  # such a call's script may never have been compared with a next step
             call.needs_rows,
             self.is_standalone,
             call.reset is None,

@@ -218,10 +218,6 @@ class Writer:
         except OffScript:
             self.is_complete = False
 
-    def calls(self) -> Hashable:
-        """Equal for steps that have the same script."""
-        return tuple([key for key, *_ in self._calls]), self._ending
-
     def publish(self, opening: Hashable, payload: Any) -> None:
         """From now on, `follow` gives `payload` for a step that does the same."""
         global _scripts, _size

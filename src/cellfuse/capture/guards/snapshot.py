@@ -6,7 +6,6 @@ A `Snapshot` walks the Python objects that a step can reach and keeps a shallow 
 import abc
 import argparse
 import functools
-import gc
 import io
 import pickle
 import random
@@ -15,8 +14,8 @@ import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, filterfalse
-from operator import is_, itemgetter, length_hint, setitem
+from itertools import filterfalse
+from operator import is_, itemgetter, setitem
 from queue import Queue, SimpleQueue
 from typing import Any
 
@@ -31,7 +30,6 @@ from cellfuse.compat import modules
 
 MAX_OBJECTS = 1000
 _MAX_CODES = 4096
-_MAX_ITERATOR_DEPTH = 3
 _FEW = 20  # objects, which are visited without counting
 MAX_ITEMS = 256  # of a larger container, only the length and the last items are watched
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.Tensor, torch.nn.Parameter})
@@ -51,7 +49,7 @@ _Probe = tuple[str, Callable[..., Any], Callable[..., Any] | None, tuple[Any, ..
 class Snapshot:
     def __init__(self, step: Callable[..., Any], limit: int = MAX_OBJECTS) -> None:
         self.is_cut_short = False  # by the `limit` on its objects
-        self.is_partial = False  # whether it reaches an iterator whose progress may not show
+        self.is_partial = False  # whether it reaches a generator, whose progress cannot be seen
         self.is_restorable = True
         self.code: list[Any] = []  # keys for the functions and classes that it reaches
         self._dicts: list[tuple[dict, dict]] = []
@@ -298,13 +296,12 @@ class Snapshot:
             )
         elif type(item) is random.Random:
             self._watch("a `random.Random`", item.getstate, item.setstate)
-        elif type(item) is count:
+        elif type(item).__name__ == "count":
             self._watch("an `itertools.count`", item.__repr__, None)
         elif hasattr(item, "__length_hint__"):
             self._watch("an iterator", item.__length_hint__, None)
         else:
-            self._watch("an iterator", _progress, None, item)
-            self.is_partial = True
+            self.is_partial, self.is_restorable = True, False
 
     def _watch_attribute(self, owner: Any, name: str) -> Any:
         return self._watch(f"`{name}`", _attribute, setattr, owner, name)
@@ -461,17 +458,6 @@ def _items(container: Any) -> list[Any]:
     if len(container) <= MAX_ITEMS:
         return list(container)
     return [len(container), *(container[-8:] if isinstance(container, list) else ())]
-
-
-def _progress(iterator: Any, depth: int = _MAX_ITERATOR_DEPTH) -> list[Any]:
-    """What changes as a generator or the like moves on: its line, its variables, and the iterators in it."""
-    frame = iterator.gi_frame if isinstance(iterator, types.GeneratorType) else None
-    parts = gc.get_referents(iterator)[:MAX_ITEMS]
-    parts += [item for part in parts if type(part) is tuple for item in part[:MAX_ITEMS]]  # as in a `zip`
-    inner = [_progress(part, depth - 1) for part in parts if depth and isinstance(part, Iterator)]
-    is_builtin = type(iterator).__module__ in ("builtins", "itertools")
-    left = repr(iterator) if type(iterator) is count else length_hint(iterator) if is_builtin else None
-    return [frame and frame.f_lasti, left, parts, inner]
 
 
 def _refill(length: int, container: Any, items: list[Any]) -> None:
