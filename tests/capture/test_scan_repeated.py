@@ -1,6 +1,7 @@
 """A repeated call is recognised, not recorded. What is kept between calls must never hide a change."""
 
 import gc
+import itertools
 import queue
 import random
 import types
@@ -205,3 +206,91 @@ def test_a_step_takes_each_item_of_a_queue_once(kind):
 
     with warnings.catch_warnings(action="ignore", category=cellfuse.FallbackWarning):
         assert [total(steps) for steps in (2, 1, 1, 3)] == [4, 2, 3, 13]
+
+
+def test_single_steps_with_effects_that_no_snapshot_sees_each_run_once():
+    counts, kept, x, h = np.zeros(1000), dict.fromkeys(range(1000)), randn(1, B, H), randn(B, H)
+
+    def step(x, h):
+        counts[0] += 1
+        kept[0] = torch.atan(x - h).cosh() * max(1.0, float(counts[0]) - 2)
+        return kept[0]
+
+    for factor in (1, 1, 1, 2, 3):
+        expected = torch.atan(x[0] - h).cosh() * factor
+        assert_close((cellfuse.scan(step, x, h, strict=True)[1], kept[0]), (expected, expected))
+
+
+def alone():
+    """Other tests may have left threads behind."""
+    return mock.patch("threading.active_count", return_value=1)
+
+
+def yielding(rates):
+    yield from rates
+
+
+def counting(rates):
+    i = 0
+    while True:
+        yield rates[i]
+        i += 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        yielding,
+        counting,
+        itertools.cycle,
+        lambda rates: map(float, rates),
+        lambda rates: (rates[i] for i in itertools.count()),
+        lambda rates: (rates[i] for i in range(2**64)),
+        lambda rates: itertools.chain(yielding(rates)),
+    ],
+)
+def test_a_generator_whose_first_items_are_equal_is_noticed(make):
+    def step_with(rates):
+        return lambda x, h: torch.tanh(x + h * next(rates))
+
+    rates, x, h = [0.3, 0.3, 0.7, 0.9], randn(T, B, H), randn(B, H)
+    with alone(), pytest.warns(cellfuse.FallbackWarning, match="an iterator"):
+        got = cellfuse.scan(step_with(make(rates)), x, h)
+    assert_close(got, loop(step_with(make(rates)), x, h))
+
+
+def test_a_single_step_may_take_an_item_of_a_generator():
+    rates, x, h = yielding([0.3, 0.3, 0.3, 0.7]), randn(1, B, H), randn(B, H)
+    for rate in (0.3, 0.3, 0.3, 0.7):
+        final = cellfuse.scan(lambda x, h: x + h * next(rates), x, h, strict=True)[1]
+        assert_close(final, x[0] + h * rate)
+
+
+def holding(item):
+    while True:
+        yield item
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: counting([1, 2]), lambda: itertools.repeat(1), lambda: holding(weakref.proxy(nn.Tanh()))],
+)
+def test_an_iterator_that_the_step_leaves_alone_is_harmless(make):
+    model = types.SimpleNamespace(batches=make(), w=weight(H, H))
+    next(model.batches)
+    check_scan(lambda x, h: torch.tanh(x + h @ model.w), randn(T, B, H), randn(B, H), [model.w])
+
+
+@pytest.mark.parametrize("steps", [1, T])
+def test_a_step_that_seeds_a_forked_generator_leaves_the_real_one_alone(steps):
+    def step(x, h):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return torch.tanh(x + h * torch.rand_like(h))
+
+    x, h = randn(steps, B, H), randn(B, H)
+    before = torch.get_rng_state()
+    with alone(), pytest.warns(cellfuse.FallbackWarning):
+        got = cellfuse.scan(step, x, h)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_close(got, loop(step, x, h))

@@ -159,9 +159,10 @@ class Trace:
     interleaved: frozenset[Slot] = frozenset()  # after a rewrite: `view_as_real` of complex tensors
     is_standalone: bool = False  # there will be no torch before or after the loop, so nothing is left to it
 
-    def is_fresh(self, outside: Slot) -> bool:
-        """`torch.tensor(...)` makes its result unseen, and then announces it."""
-        return any(op.func is torch.ops.aten.lift_fresh.default and op.args[0] is outside for op in self.ops)
+    def fresh(self) -> set[Slot]:
+        """Those of `outside` that the step made: `torch.tensor(...)` works unseen, and then announces it."""
+        announce = torch.ops.aten.lift_fresh.default
+        return {op.args[0] for op in self.ops if op.func is announce}
 
     def fingerprint(self) -> tuple[Any, ...]:
         """Equal for two traces that lower to the same graph."""

@@ -147,6 +147,8 @@ class Tracer(Watcher):
             return _is_recomputed(recorder, old, new)
 
         change = snapshot.change(is_recomputed)
+        if not change and recorder.draws.is_seeded:
+            change = "the seed of torch's random generator"
         recorder.script.is_complete &= not replaced
         try:
             traced = self._lower(trace)
@@ -210,6 +212,8 @@ class Tracer(Watcher):
         """Watch more steps, which must all do what the first did. The first alone may fill a cache."""
         while True:
             later, later_change = self._trace_next()
+            if not later_change and self._watched[-1].snapshot.has_advanced_a_generator():
+                later_change = "an iterator"
             if later_change or not self._agree(first, later, change is not None):
                 if change := later_change or change:
                     self._refuse_change(change)
@@ -300,7 +304,8 @@ class Tracer(Watcher):
         if not writer.is_complete or traced.captured.origins is None:
             return
         outside = {slot: trace.tensors[slot.index] for slot in trace.outside}
-        constants = {slot: t.detach().clone() for slot, t in outside.items() if trace.is_fresh(slot)}
+        fresh = trace.fresh()
+        constants = {slot: t.detach().clone() for slot, t in outside.items() if slot in fresh}
         names = {
             slot: writer.names.numbers.get(id(t), -1) for slot, t in outside.items() if slot not in constants
         }

@@ -162,8 +162,8 @@ class Watcher:
         trace = self.last_trace
         if not any(op.targets() for op in trace.ops):
             return []
-        written = aliases.Memory(trace).written_at
-        return [trace.tensors[x.index] for x in trace.outside if x in written and not trace.is_fresh(x)]
+        written = {*aliases.Memory(trace).written_at} - trace.fresh()
+        return [trace.tensors[x.index] for x in trace.outside if x in written]
 
     def remember(self, names: frozenset[str] | None) -> None:
         """Let the next call that opens like this one take its first steps unwatched; or with None, not."""

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellfuse.capture.guards import generators
+from cellfuse.capture.guards import generators, iterators
 from cellfuse.capture.guards.effects import Effects
 from cellfuse.capture.guards.places import MISSING as _MISSING
 from cellfuse.capture.guards.places import Place
@@ -49,12 +49,13 @@ _Probe = tuple[str, Callable[..., Any], Callable[..., Any] | None, tuple[Any, ..
 class Snapshot:
     def __init__(self, step: Callable[..., Any], limit: int = MAX_OBJECTS) -> None:
         self.is_cut_short = False  # by the `limit` on its objects
-        self.is_partial = False  # whether it reaches a generator, whose progress cannot be seen
+        self.is_partial = False  # whether it reaches a generator, whose progress may not show
         self.is_restorable = True
         self.code: list[Any] = []  # keys for the functions and classes that it reaches
         self._dicts: list[tuple[dict, dict]] = []
         self._empty: list[Any] = []
         self._probes: list[_Probe] = []
+        self._generators: list[tuple[Iterator[Any], list[Any]]] = []
         self._python_state, self._numpy_state = generators.python_state(), generators.numpy_state()
         self._was_alone = threading.active_count() == 1
         seen: set[int] = set()
@@ -93,6 +94,10 @@ class Snapshot:
         for name, read, _, where, saved in self._probes:
             if (value := read(*where)) is not saved and not _same(value, saved):
                 yield name
+
+    def has_advanced_a_generator(self) -> bool:
+        """As far as that shows. Beside other threads, it cannot be told who did."""
+        return self.is_alone and not all(_same(iterators.progress(it), old) for it, old in self._generators)
 
     def lengths(self) -> Iterator[tuple[Any, int]]:
         """The lists, deques, sets and long dicts, each with the length that it had."""
@@ -299,8 +304,9 @@ class Snapshot:
         elif type(item).__name__ == "count":
             self._watch("an `itertools.count`", item.__repr__, None)
         elif hasattr(item, "__length_hint__"):
-            self._watch("an iterator", item.__length_hint__, None)
+            self._watch("an iterator", iterators.remaining, None, item)
         else:
+            self._generators.append((item, iterators.progress(item)))
             self.is_partial, self.is_restorable = True, False
 
     def _watch_attribute(self, owner: Any, name: str) -> Any:

@@ -87,7 +87,7 @@ class OpLowering:
             checks.require(cx, op.args[0], checks.ASSERTIONS[about.name])
             return
         for root in map(cx.invariants.root, targets):
-            if root in self.trace.outside and not self.trace.is_fresh(root):
+            if root in self.trace.outside and root not in self.trace.fresh():
                 raise Refusal("changes a tensor from outside the step", _PLAIN_STATE)
         if any(map(self._is_resized, targets)):
             raise Refusal("resizes a tensor", "Make a new tensor instead.")

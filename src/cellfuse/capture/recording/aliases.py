@@ -67,7 +67,7 @@ class Memory:
             )
         if not set(carried).isdisjoint(map(self.root, trace.ys)):
             raise Refusal("it edits its state in place, and so its earlier outputs", "Return a copy as y.")
-        if any(x in trace.outside and not trace.is_fresh(x) for x in carried):
+        if any(x in trace.outside and x not in trace.fresh() for x in carried):
             raise Refusal("it edits its state in place, and so a tensor from outside the step", _NEW_TENSOR)
         own = {_storage(trace.tensors[x.index]) for x in self._varying.difference(trace.outside)} - {0}
         if any(_storage(trace.tensors[x.index]) in own for x in trace.outside):

@@ -26,11 +26,17 @@ class Draws:
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
         self.first: Tensor | None = None  # its state before them
-        self._own: set[int] = (
-            set()
-        )  # hashes of the states that they led through. A recorder may go back to one.
+        self._start = generator.get_state() if generator.device.type == "cpu" else None
+        self._own: set[int] = set()  # hashes of the states on their way. A recorder may go back to one.
         self._is_shared = False  # whether anybody else may have drawn in between
         self._is_alone = threading.active_count() == 1
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether the thread set the generator's state before it drew."""
+        if self.first is None or self._start is None or not self._is_alone:
+            return False
+        return not torch.equal(self.first, self._start)
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a random op."""
@@ -60,7 +66,9 @@ class Draws:
         if self.first is None:
             return
         is_alone = self._is_alone and threading.active_count() == 1
-        if is_alone or (not self._is_shared and _hash(self.generator.get_state()) in self._own):
+        if is_alone and self._start is not None:
+            self.generator.set_state(self._start)
+        elif is_alone or (not self._is_shared and _hash(self.generator.get_state()) in self._own):
             self.generator.set_state(self.first)
 
 

@@ -175,7 +175,7 @@ def _record_backward(recorder: AutogradRecorder, node: Any, outputs: dict[int, S
 def _reads_zeros(trace: Trace, backward: list[Op]) -> bool:
     """A tensor of zeros may hide a term of a backward, which then has to be tried again at the next call."""
     read = {x for op in backward[1:-1] for x in op.operands()} - {x for op in backward for x in op.outs}
-    tensors = [trace.tensors[x.index] for x in read if not trace.is_fresh(x)]
+    tensors = [trace.tensors[x.index] for x in read - trace.fresh()]
     return any(tensor.is_floating_point() and not tensor.any() for tensor in tensors)
 
 

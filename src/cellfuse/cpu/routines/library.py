@@ -65,7 +65,8 @@ class Library:
 
         `widths` are all the values that `vectors` can have. `left` is some spans side by side and their
         number; or in int8, one span by itself. Each other pair is an address and the stride of its rows.
-        `Form` explains `is_transposed`. The `following` panel, of about this size, is prefetched meanwhile.
+        `right` is a packed panel, whose stride is ignored, unless it is in int8 or `is_transposed`, which
+        `Form` explains. The `following` panel, of about this size, is prefetched meanwhile.
         """
         cases = sorted(set(widths))
         for width in fn.switch(vectors, cases) if len(cases) > 1 else cases:
