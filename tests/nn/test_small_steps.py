@@ -89,12 +89,24 @@ def test_what_needs_a_gradient_decides_whether_a_kernel_pays(rows, needs, has_ke
     assert prepare.called == has_kernel
 
 
+@pytest.mark.parametrize(
+    ("kind", "rows", "has_kernel"), [("GRUCell", 12, True), ("RNNCell", 36, False), ("RNNCell", 72, True)]
+)
+def test_a_cell_without_gates_needs_twice_the_work(kind, rows, has_kernel):
+    ours, theirs = (getattr(library, kind)(256, 256) for library in (cellfuse, nn))
+    theirs.load_state_dict(ours.state_dict())
+    x = torch.randn(rows, 256)
+    with mock.patch.object(CpuBackend, "prepare", autospec=True, side_effect=CpuBackend.prepare) as prepare:
+        torch.testing.assert_close(ours(x), theirs(x))
+    assert prepare.called == has_kernel
+
+
 @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell", "RNNCell"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_large_step_has_torchs_dtype_under_autocast(kind, dtype):
     ours, theirs = (getattr(library, kind)(64, 64) for library in (cellfuse, nn))
     theirs.load_state_dict(ours.state_dict())
-    x, h = torch.randn(2, 1000, 64)
+    x, h = torch.randn(2, 2000, 64)
     state = (h.to(dtype), (100 * h).to(dtype)) if kind == "LSTMCell" else h.to(dtype)
     spy = mock.patch.object(CpuBackend, "prepare", autospec=True, side_effect=CpuBackend.prepare)
     with torch.autocast("cpu", torch.bfloat16), spy as prepare:

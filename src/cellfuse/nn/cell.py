@@ -59,7 +59,8 @@ class _FusedCell(nn.RNNCellBase):
     def _work(self, input: Tensor) -> int:
         size, hidden = self.input_size, self.hidden_size
         gate = _GATE_WORK + hidden + (0 if self.skip_input else size)
-        return size and input.numel() // size * self._gates * hidden * gate
+        work = size and input.numel() // size * self._gates * hidden * gate
+        return work if self._gates > 1 else work // 2  # without gates, torch has fewer operators to call
 
     def _least_work(self, input: Tensor, hx: Any) -> float:
         """From which a kernel pays, with grad mode on."""
