@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import safetensors.torch
 import torch
-from oracle import assert_close, assert_matches, gradients, loop, randn, weight
+from oracle import assert_close, assert_matches, gradients, loop, randn, rows_of_kernels, weight
 from subjects import either_kind, twins
 from torch import func, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
@@ -115,6 +115,25 @@ def test_checkpointing_a_step_with_dropout_and_a_computed_weight(checkpoint, is_
         found.append([tensor.grad for tensor in wrt])
         xs.grad = init.grad = w.grad = None
     assert_close(*found)
+
+
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_checkpointing_the_first_calls_of_one_step(checkpoint):
+    w, xs, init = weight(4, 4), randn(1, 3, 4), randn(3, 4)
+
+    def step(x, h):
+        return torch.tanh(x + h @ w)
+
+    def run(xs):
+        return cellfuse.scan(step, xs, init)[1].sin()  # whose backward needs the call recomputed
+
+    (expected,) = torch.autograd.grad(step(xs[0], init).sin().sum(), w)
+    for _ in range(2):
+        w.grad = None
+        with rows_of_kernels() as launches:
+            checkpoint(run, xs).sum().backward()
+        assert_close(w.grad, expected)
+        assert launches
 
 
 def test_checkpointing_inside_a_step():

@@ -153,9 +153,6 @@ class Layers(ABC):
         return self._finished(outcome)
 
     def _compile(self, tracer: Tracer) -> BoundStep | ArrangedStep | None:
-        options = self.options
-        is_frozen = options.packed is not None or options.precision is not None
-        tracer.is_single = self.timeline.steps == 1 and options.may_yield and not is_frozen
         try:
             return self._bind(tracer)
         except Refusal as refusal:

@@ -24,7 +24,6 @@ from cellfuse.capture.recording.recorder import Recorder
 from cellfuse.capture.trace import Slot, Trace, slot
 from cellfuse.compat.stacks import outside_checkpoints
 from cellfuse.compat.tensors import is_strided
-from cellfuse.device import observer
 from cellfuse.device.options import Outrun
 from cellfuse.errors import Refusal
 from cellfuse.run.call import invoke
@@ -33,11 +32,9 @@ from cellfuse.run.watcher import Watcher, recorded
 MAX_WATCHED = 16  # steps, until the state gives the same answers as at an earlier one
 MAX_REMEMBERED = 512
 _KEEP_IN_STATE = "Carry everything that changes in `state` or `xs`."
-_ONE_STEP = "a call of one step would have to be recorded every time, which takes longer than the step"
 
 
 _remembered: dict[Any, Captured | Refusal] = {}
-_single_steps: set[Hashable] = set()  # the openings of calls of one step that have yielded
 
 
 class TracedStep(NamedTuple):
@@ -67,8 +64,6 @@ class Tracer(Watcher):
     _edited: tuple[int, ...] = ()
 
     _may_yield = False
-    # Only a second step can confirm a script. So a call of one step, if it may, yields to the plain loop.
-    is_single = False
 
     def run(self, may_yield: bool = False) -> TracedStep:
         """Raises `Refusal` if the step cannot be compiled, or if it `may_yield` to a quicker plain loop.
@@ -82,9 +77,7 @@ class Tracer(Watcher):
         snapshot = self.snapshot
         self._key = opening = self._opening(), *snapshot.code
         with_functions = opening, backwards.BackwardFollower
-        if self.is_single and opening in _single_steps and observer.listener() is None:
-            raise Outrun(_ONE_STEP, Outrun.REMEDY)
-        if (snapshot.is_restorable and not self.is_single) and (
+        if snapshot.is_restorable and (
             traced := self._follow(opening, script.Follower)
             or self._follow(with_functions, backwards.BackwardFollower)
         ):
@@ -102,11 +95,6 @@ class Tracer(Watcher):
             traced = self._confirm(traced, change)
         elif change:
             self._refuse_change(change)
-        if self.is_single and not self._edited:  # only a kernel keeps such edits from the caller's tensors
-            if len(_single_steps) >= MAX_REMEMBERED:
-                _single_steps.clear()
-            _single_steps.add(opening)
-            raise Outrun(_ONE_STEP, Outrun.REMEDY)
         first = self._watched[0].recorder
         is_sure = traced.captured.is_confirmed and is_steady and not change and snapshot.is_restorable
         if self._may_have_functions:
