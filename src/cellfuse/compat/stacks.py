@@ -156,6 +156,22 @@ def under(mode: DispatchMode, run: Callable[[], Result]) -> Result:
     return undone(enter, lambda: _dispatches.write(modes))
 
 
+def is_checkpointed() -> bool:
+    """Whether a non-reentrant checkpoint is going to repeat what runs now, or is repeating it."""
+    if not (hooks := top_hooks()):
+        return False
+    is_selective = any(isinstance(mode, _SELECTIVE_CHECKPOINTS) for mode in _dispatches.read())
+    return is_selective or "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
+
+
+def save_marker() -> None:
+    """Make the checkpoint raise an error unless its other run saves a marker at the same point."""
+    pack, unpack = top_hooks()
+    packed = pack(torch.empty(0, 7, 11, 13, device="cpu"))  # a shape that nothing else is likely to have
+    # Only what is still alive gets compared, and the hook lives as long as anything that was saved.
+    getattr(unpack, "__dict__", {}).setdefault("cellfuse_markers", []).append(packed)
+
+
 def outside_checkpoints(run: Callable[[], Result]) -> Result:
     """Call `run`, hidden from saved-tensor hooks and selective checkpoints.
 
@@ -169,8 +185,7 @@ def outside_checkpoints(run: Callable[[], Result]) -> Result:
     # Hooks can only be read by popping them. Each move is one call of C code, which nothing interrupts.
     def enter() -> Result:
         hooks.extend(map(operator.itemgetter(0), zip(iter(top_hooks, None), iter(_pop_hooks, 0))))
-        while _dispatches.size() and isinstance(_dispatches.read()[-1], _SELECTIVE_CHECKPOINTS):
-            _dispatches.pop()
+        _dispatches.write([mode for mode in modes if not isinstance(mode, _SELECTIVE_CHECKPOINTS)])
         return run()
 
     def leave() -> None:

@@ -16,11 +16,13 @@ from torch import Tensor
 from cellfuse import tree
 from cellfuse.compat.exporting import is_exporting
 from cellfuse.compat.modes import autocast_dtype, is_any_autocast_enabled
+from cellfuse.compat.stacks import is_checkpointed, save_marker
 from cellfuse.device import observer
 from cellfuse.device.backend import Resident
 from cellfuse.device.options import Options, Outrun
 from cellfuse.device.timeline import Timeline
 from cellfuse.errors import Alarm, Refusal, UnsupportedStep
+from cellfuse.run import checkpointed
 from cellfuse.run.arranged import ArrangedStep
 from cellfuse.run.autograd import wanted_of
 from cellfuse.run.backends import backend_for, needs_torch_ops
@@ -135,15 +137,42 @@ class Layers(ABC):
                 return self._finished(trace_call(call, self.timeline.given, self.options))
             exported = export_call(call, self.options.backend == "torch")
             return PlainLoop(call) if exported is None else self._finished(exported)
-        plain = PlainLoop(call)
+        if is_checkpointed():
+            return self._run_checkpointed(number, x, call)
+        return self._settled(self._begin(call)[0])
+
+    def _begin(self, call: Call, may_recall: bool = True) -> tuple[Started | Watcher, Watcher | None]:
+        """A pass as far as its recorded steps, or its watcher if it is unsteady; and who recorded them."""
+        plain, watcher = PlainLoop(call), None
         try:
-            if self._may_compile(plain) and (step := self._compile(Tracer(plain, self._rewrites > 0))):
-                return step
+            if self._may_compile(plain):
+                watcher = tracer = Tracer(plain, self._rewrites > 0)
+                tracer.may_recall = may_recall
+                if step := self._compile(tracer):
+                    return step, None
             if plain.call.needs_rows and plain.remaining and self.timeline.rows and not plain.results:
                 Watcher(plain, self._rewrites > 0).check_rows()
-            return plain
+            return plain, watcher
         except Unsteady as unsteady:
-            watcher = unsteady.watcher
+            return unsteady.watcher, unsteady.watcher
+
+    def _run_checkpointed(self, number: int, x: Tensor, call: Call) -> Result:
+        """It runs at once, since whether it could join others may differ between the checkpoint's runs."""
+        side, watcher = self._begin(call, may_recall=False)
+        if watcher and checkpointed.fills_a_cache(watcher, is_unsteady=side is watcher):
+            is_filled = False
+            if side is watcher:
+                watcher.undo()
+                is_filled = checkpointed.fill_ahead(call)
+                side, _ = self._begin(call, may_recall=False)
+            if not is_filled:
+                save_marker()
+        return self._run_alone(number, self._settled(side), x)
+
+    def _settled(self, watcher: Started | Watcher) -> Started:
+        """Run a pass that is unsteady, and leave any other as it is."""
+        if not isinstance(watcher, Watcher):
+            return watcher
         try:
             outcome = run_unsteady(watcher, self._run_rewritten, self._fall_back)
         except UnsupportedStep:

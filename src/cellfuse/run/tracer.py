@@ -27,7 +27,7 @@ from cellfuse.compat.tensors import is_strided
 from cellfuse.device.options import Outrun
 from cellfuse.errors import Refusal
 from cellfuse.run.call import invoke
-from cellfuse.run.watcher import Watcher, recorded
+from cellfuse.run.watcher import Watcher, is_recomputed, recorded
 
 MAX_WATCHED = 16  # steps, until the state gives the same answers as at an earlier one
 MAX_REMEMBERED = 512
@@ -118,7 +118,7 @@ class Tracer(Watcher):
     def _changes(self, *known: str) -> list[Refusal]:
         """One for each thing outside its state that the last recorded step has changed."""
         recorder, snapshot, _ = self._watched[-1]
-        names = dict.fromkeys((*known, *snapshot.changes(functools.partial(_is_recomputed, recorder))))
+        names = dict.fromkeys((*known, *snapshot.changes(functools.partial(is_recomputed, recorder))))
         start = str(recorder.trace.places[0]) if recorder.trace.places else ""
         return [
             Refusal(f"it changes {name}", _remedy(name), self.snapshot.line_of(name) or start)
@@ -142,11 +142,11 @@ class Tracer(Watcher):
             )
         replaced: list[Tensor] = []
 
-        def is_recomputed(old: Any, new: Any) -> bool:
+        def is_harmless(old: Any, new: Any) -> bool:
             replaced.append(new)
-            return _is_recomputed(recorder, old, new)
+            return is_recomputed(recorder, old, new)
 
-        change = snapshot.change(is_recomputed)
+        change = snapshot.change(is_harmless)
         if not change and recorder.draws.is_seeded:
             change = "the seed of torch's random generator"
         recorder.script.is_complete &= not replaced
@@ -361,11 +361,6 @@ def _as_given(traced: TracedStep, names: dict[Slot, int], device: torch.device) 
             return None
         found.append(-1 if own is None else names[own])
     return None if traced.captured.origins else found
-
-
-def _is_recomputed(recorder: Recorder, old: Any, new: Any) -> bool:
-    """A hook may set a weight anew at each step, as pruning does, if it never reads the old one."""
-    return isinstance(old, Tensor) and id(old) not in recorder.slots and id(new) in recorder.slots
 
 
 def _remedy(change: str) -> str:

@@ -1,0 +1,197 @@
+"""A step that fills a cache does so in a checkpoint's first run, and not in its second."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from oracle import assert_close, gradients, loop, randn, rows_of_kernels, weight
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import cellfuse
+from cellfuse.run import checkpointed
+
+H = 4  # and as many rows, so that the checkpoint cannot tell the saved tensors apart by their shapes
+CHECKPOINTS = {
+    "whole": partial(checkpoint, use_reentrant=False),
+    "selective": partial(
+        checkpoint,
+        use_reentrant=False,
+        context_fn=partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]),
+    ),
+}
+SEQUENCES = ["plain", "lengths", "reset"]
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+class Lazy(nn.Module):
+    def __init__(self, input_size=H, hidden_size=H, branches=False, dropout=0.0):
+        super().__init__()
+        self.u, self.w = nn.Parameter(weight(input_size, H)), nn.Parameter(weight(hidden_size, H))
+        self.mask, self.branches, self.dropout = None, branches, dropout
+
+    def forward(self, x, h):
+        if self.mask is None:
+            self.mask = torch.linspace(0.5, 1, H, dtype=x.dtype)
+        h = torch.tanh(x @ self.u + h @ self.w) * self.mask
+        h = nn.functional.dropout(h, self.dropout)
+        return h / 2 if self.branches and h.abs().sum() < 1e9 else h
+
+
+@pytest.fixture(autouse=True)
+def quietly():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cellfuse.FallbackWarning)
+        yield
+
+
+def check(wrap, run, reference, wrt):
+    """The sine's backward needs the call recomputed."""
+    expected = reference().sin()
+    wanted = gradients(expected, wrt)
+    for _ in range(3):
+        found = wrap(lambda: run().sin())
+        assert_close(found, expected)
+        assert_close(gradients(found, wrt), wanted, "gradient")
+
+
+def sequence_of(kind, steps):
+    options = {"lengths": {"lengths": [steps, 1, steps, 1]}, "reset": {"reset": torch.rand(steps, H) < 0.4}}
+    return options.get(kind, {})
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize("sequence", SEQUENCES)
+def test_gradients_are_those_of_the_loop(wrap, steps, sequence):
+    cell, xs, init, options = Lazy(), randn(steps, H, H), randn(H, H), sequence_of(sequence, steps)
+
+    def reference():
+        ys = loop(cell, xs, init, **options)[0]
+        cell.mask = None
+        return ys
+
+    with rows_of_kernels() as launches:
+        check(
+            wrap,
+            lambda: cellfuse.scan(cell, xs, init, strict=True, **options)[0],
+            reference,
+            (xs, init, cell),
+        )
+    assert launches
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.parametrize(("steps", "branches"), [(1, False), (2, True), (5, True)])
+@pytest.mark.parametrize("sequence", SEQUENCES)
+def test_a_call_that_cannot_match_its_recomputation_fails_once(wrap, steps, branches, sequence):
+    cell, xs, init = Lazy(branches=branches), randn(steps, H, H), randn(H, H)
+    options = sequence_of(sequence, steps)
+
+    def run():
+        return cellfuse.scan(cell, xs, init, **options)[0]
+
+    with pytest.raises(RuntimeError, match="checkpoint"):
+        wrap(lambda: run().sin()).sum().backward()
+    check(wrap, run, lambda: loop(cell, xs, init, **options)[0], (xs, init, cell))
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize("sequence", SEQUENCES)
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_cache_that_is_emptied_inside_the_checkpoint(wrap, steps, sequence, branches):
+    cell, xs, init = Lazy(branches=branches), randn(steps, H, H), randn(H, H)
+    options = sequence_of(sequence, steps)
+
+    def run():
+        cell.mask = None
+        return cellfuse.scan(cell, xs, init, **options)[0]
+
+    check(wrap, run, lambda: loop(cell, xs, init, **options)[0], (xs, init, cell))
+
+
+def test_a_first_step_that_differs_only_in_its_gradient_is_not_skipped():
+    w, xs, init, flags = weight(H, H), randn(5, H, H), randn(H, H), {}
+
+    def step(x, h):
+        if flags["seen"] is None:
+            flags["seen"], h = torch.ones(()), h.detach()
+        return torch.tanh(x + h @ w)
+
+    def run(scan):
+        flags["seen"] = None
+        return scan(step, xs, init)[0]
+
+    fused = partial(cellfuse.scan, strict=True)
+    check(CHECKPOINTS["whole"], partial(run, fused), partial(run, loop), (xs, init, w))
+
+
+def test_a_mismatch_is_noticed_though_the_results_are_detached():
+    cell, xs, init, w = Lazy(), randn(1, H, H), randn(H, H), weight(H, H)
+    y = CHECKPOINTS["whole"](lambda: (cellfuse.scan(cell, xs, init)[1].detach() @ w).sin())
+    with pytest.raises(RuntimeError, match="checkpoint"):
+        y.sum().backward()
+
+
+def test_a_selective_checkpoint_around_another_mode():
+    w, xs, init = weight(H, H), randn(5, H, H), randn(H, H)
+
+    def step(x, h):
+        return torch.tanh(x + h @ w) * 0.75
+
+    def run():
+        with Passing():
+            return cellfuse.scan(step, xs, init)[0][-1] @ w
+
+    check(CHECKPOINTS["selective"], run, lambda: loop(step, xs, init)[0][-1] @ w, (xs, init, w))
+
+
+@pytest.mark.parametrize("empty", [range(4), [1], [3]], ids=str)
+def test_any_cell_of_a_recurrent_may_have_the_cache_to_fill(empty):
+    model, x = cellfuse.Recurrent(Lazy, H, H, 2, bidirectional=True, strict=True), randn(5, H, H)
+
+    def reference():
+        model.backend, model.strict = "torch", False
+        y = model(x)[0]
+        model.backend, model.strict = "auto", True
+        for number in empty:
+            model.cells[number].mask = None
+        return y
+
+    check(CHECKPOINTS["whole"], lambda: model(x)[0], reference, (x, model))
+
+
+def test_the_recomputation_has_the_same_dropout():
+    cell, xs, init = Lazy(dropout=0.3), randn(5, H, H), randn(H, H)
+    runs = []
+
+    def run():
+        runs.append(cellfuse.scan(cell, xs, init, strict=True)[0])
+        return runs[-1].sin()
+
+    CHECKPOINTS["whole"](run).sum().backward()
+    first, second = runs
+    assert torch.equal(first, second) and not first.all()
+
+
+def test_kept_state_is_no_cache(monkeypatch):
+    monkeypatch.setattr(checkpointed, "fill_ahead", None)
+    w, xs, init, kept = weight(H, H), randn(5, H, H), randn(H, H), {}
+
+    def step(x, h):
+        kept["v"] = torch.tanh(x @ w + kept["v"])
+        return h.sin() + kept["v"]
+
+    def run(scan):
+        kept["v"] = 0.0
+        return scan(step, xs, init)[0] + kept["v"]
+
+    fused = partial(cellfuse.scan, strict=True)
+    check(CHECKPOINTS["whole"], partial(run, fused), partial(run, loop), (xs, init, w))
