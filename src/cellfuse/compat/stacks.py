@@ -164,10 +164,10 @@ def is_checkpointed() -> bool:
     return is_selective or "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
 
 
-def save_marker() -> None:
-    """Make the checkpoint raise an error unless its other run saves a marker at the same point."""
+def save_marker(*sizes: int) -> None:
+    """Make the checkpoint raise an error unless its other run saves the same marker at the same point."""
     pack, unpack = top_hooks()
-    packed = pack(torch.empty(0, 7, 11, 13, device="cpu"))  # a shape that nothing else is likely to have
+    packed = pack(torch.empty(0, 7, 11, *sizes, device="cpu"))  # a shape that nothing else is likely to have
     # Only what is still alive gets compared, and the hook lives as long as anything that was saved.
     getattr(unpack, "__dict__", {}).setdefault("cellfuse_markers", []).append(packed)
 

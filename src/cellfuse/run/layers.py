@@ -22,7 +22,6 @@ from cellfuse.device.backend import Resident
 from cellfuse.device.options import Options, Outrun
 from cellfuse.device.timeline import Timeline
 from cellfuse.errors import Alarm, Refusal, UnsupportedStep
-from cellfuse.run import checkpointed
 from cellfuse.run.arranged import ArrangedStep
 from cellfuse.run.autograd import wanted_of
 from cellfuse.run.backends import backend_for, needs_torch_ops
@@ -36,6 +35,7 @@ from cellfuse.run.unsteady import run_unsteady
 from cellfuse.run.watcher import Unsteady, Watcher
 
 MAX_REWRITES = 8  # of a call whose state takes several steps to settle
+_PLAIN, _ARRANGED, _COMPILED = range(3)  # routes; each further pass of a network adds one to the last
 Started = BoundStep | ArrangedStep | PlainLoop | Result
 
 
@@ -57,6 +57,7 @@ class Layers(ABC):
 
     grown: tree.Structure | None = None  # of the final state, if it may differ from that of the first
     narrows_state = True  # whether the final state gets the dtype of autocast
+    has_one_route = False  # whatever its steps have done in earlier calls
     _rewrites = MAX_REWRITES  # that are left
 
     def __init__(
@@ -137,49 +138,33 @@ class Layers(ABC):
                 return self._finished(trace_call(call, self.timeline.given, self.options))
             exported = export_call(call, self.options.backend == "torch")
             return PlainLoop(call) if exported is None else self._finished(exported)
-        if is_checkpointed():
-            return self._run_checkpointed(number, x, call)
-        return self._settled(self._begin(call)[0])
-
-    def _begin(self, call: Call, may_recall: bool = True) -> tuple[Started | Watcher, Watcher | None]:
-        """A pass as far as its recorded steps, or its watcher if it is unsteady; and who recorded them."""
-        plain, watcher = PlainLoop(call), None
+        plain = PlainLoop(call)
         try:
-            if self._may_compile(plain):
-                watcher = tracer = Tracer(plain, self._rewrites > 0)
-                tracer.may_recall = may_recall
-                if step := self._compile(tracer):
-                    return step, None
+            if self._may_compile(plain) and (step := self._compile(Tracer(plain, self._rewrites > 0))):
+                return step
             if plain.call.needs_rows and plain.remaining and self.timeline.rows and not plain.results:
                 Watcher(plain, self._rewrites > 0).check_rows()
-            return plain, watcher
+            return plain
         except Unsteady as unsteady:
-            return unsteady.watcher, unsteady.watcher
-
-    def _run_checkpointed(self, number: int, x: Tensor, call: Call) -> Result:
-        """It runs at once, since whether it could join others may differ between the checkpoint's runs."""
-        side, watcher = self._begin(call, may_recall=False)
-        if watcher and checkpointed.fills_a_cache(watcher, is_unsteady=side is watcher):
-            is_filled = False
-            if side is watcher:
-                watcher.undo()
-                is_filled = checkpointed.fill_ahead(call)
-                side, _ = self._begin(call, may_recall=False)
-            if not is_filled:
-                save_marker()
-        return self._run_alone(number, self._settled(side), x)
-
-    def _settled(self, watcher: Started | Watcher) -> Started:
-        """Run a pass that is unsteady, and leave any other as it is."""
-        if not isinstance(watcher, Watcher):
-            return watcher
+            watcher = unsteady.watcher
         try:
             outcome = run_unsteady(watcher, self._run_rewritten, self._fall_back)
         except UnsupportedStep:
             watcher.undo()
             raise
         observer.report(watcher.undo)
+        if not watcher.loop.remaining:
+            self._mark(_PLAIN, 0)
         return self._finished(outcome)
+
+    def _mark(self, route: int, steps: int) -> None:
+        """Tell a checkpoint how the steps that it sees are run, so that it can compare its two runs.
+
+        It pairs their saved tensors by order. A step that fills a cache in the first run takes another route
+        in the second, and the wrong pairs would go unnoticed where their shapes agree.
+        """
+        if not self.has_one_route and is_checkpointed():
+            save_marker(route, steps)
 
     def _compile(self, tracer: Tracer) -> BoundStep | ArrangedStep | None:
         try:
@@ -293,6 +278,7 @@ class Layers(ABC):
             if axes and axes.ys is not None and call.needs_rows:
                 call = call._replace(axes=axes, timeline=call.timeline.with_rows(axes.rows))
             side = PlainLoop(call)
+        self._mark(_PLAIN, len(side.remaining))
         outcome = side.finish() if side.times else Watcher(side).without_steps()
         if alarm:  # the plain loop has not raised an error of the user's own
             self._fall_back(alarm)
@@ -302,6 +288,7 @@ class Layers(ABC):
         """A kernel has raised an alarm, and the plain loop is about to run."""
 
     def _run_arranged(self, step: ArrangedStep) -> Result:
+        self._mark(_ARRANGED, self.timeline.steps)
         result = step.run(step.call.init if self.is_stacked else self.state or (), self.options)
         return result._replace(state=[leaf[None] for leaf in result.state]) if self.is_stacked else result
 
@@ -311,6 +298,7 @@ class Layers(ABC):
         return Result(ys, structure, [torch.stack([leaf]) for leaf in state] if self.is_stacked else state)
 
     def _run_compiled(self, first: int, steps: list[BoundStep], directions: int) -> Result:
+        self._mark(_COMPILED + len(steps) - 1, self.timeline.steps)
         state = self.state
         if state and len(steps) < self.depth * self.directions:
             state = [leaf[first : first + len(steps)] for leaf in state]

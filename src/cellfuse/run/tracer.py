@@ -22,12 +22,12 @@ from cellfuse.capture.probes import Reliance
 from cellfuse.capture.recording import aliases, backwards, functions
 from cellfuse.capture.recording.recorder import Recorder
 from cellfuse.capture.trace import Slot, Trace, slot
-from cellfuse.compat.stacks import outside_checkpoints
+from cellfuse.compat.stacks import is_checkpointed, outside_checkpoints
 from cellfuse.compat.tensors import is_strided
 from cellfuse.device.options import Outrun
 from cellfuse.errors import Refusal
 from cellfuse.run.call import invoke
-from cellfuse.run.watcher import Watcher, is_recomputed, recorded
+from cellfuse.run.watcher import Watcher, recorded
 
 MAX_WATCHED = 16  # steps, until the state gives the same answers as at an earlier one
 MAX_REMEMBERED = 512
@@ -63,14 +63,14 @@ class Tracer(Watcher):
     _may_have_functions = False
     _edited: tuple[int, ...] = ()
 
-    _may_yield = False
+    _may_yield = _is_checkpointed = False
 
     def run(self, may_yield: bool = False) -> TracedStep:
         """Raises `Refusal` if the step cannot be compiled, or if it `may_yield` to a quicker plain loop.
 
         Otherwise the loop and torch's generator are as they were.
         """
-        self._may_yield = may_yield
+        self._may_yield, self._is_checkpointed = may_yield, is_checkpointed()
         return outside_checkpoints(self._run)
 
     def _run(self) -> TracedStep:
@@ -84,7 +84,7 @@ class Tracer(Watcher):
             return traced
         if not self.loop.remaining:  # which shows only now, if the lengths lie on a GPU
             raise Outrun("no row has a step to record")
-        self._recall()
+        self._recall(needs_names=self._is_checkpointed)
         probes.check(Reliance.STEPS)
         if torch.is_grad_enabled():
             probes.check(Reliance.TRAINING)
@@ -118,7 +118,7 @@ class Tracer(Watcher):
     def _changes(self, *known: str) -> list[Refusal]:
         """One for each thing outside its state that the last recorded step has changed."""
         recorder, snapshot, _ = self._watched[-1]
-        names = dict.fromkeys((*known, *snapshot.changes(functools.partial(is_recomputed, recorder))))
+        names = dict.fromkeys((*known, *snapshot.changes(functools.partial(_is_recomputed, recorder))))
         start = str(recorder.trace.places[0]) if recorder.trace.places else ""
         return [
             Refusal(f"it changes {name}", _remedy(name), self.snapshot.line_of(name) or start)
@@ -142,11 +142,11 @@ class Tracer(Watcher):
             )
         replaced: list[Tensor] = []
 
-        def is_harmless(old: Any, new: Any) -> bool:
+        def is_recomputed(old: Any, new: Any) -> bool:
             replaced.append(new)
-            return is_recomputed(recorder, old, new)
+            return _is_recomputed(recorder, old, new)
 
-        change = snapshot.change(is_harmless)
+        change = snapshot.change(is_recomputed)
         if not change and recorder.draws.is_seeded:
             change = "the seed of torch's random generator"
         recorder.script.is_complete &= not replaced
@@ -361,6 +361,11 @@ def _as_given(traced: TracedStep, names: dict[Slot, int], device: torch.device) 
             return None
         found.append(-1 if own is None else names[own])
     return None if traced.captured.origins else found
+
+
+def _is_recomputed(recorder: Recorder, old: Any, new: Any) -> bool:
+    """A hook may set a weight anew at each step, as pruning does, if it never reads the old one."""
+    return isinstance(old, Tensor) and id(old) not in recorder.slots and id(new) in recorder.slots
 
 
 def _remedy(change: str) -> str:

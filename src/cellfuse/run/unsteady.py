@@ -144,17 +144,13 @@ def _key(own: Kept) -> tuple[int, Any]:
     return id(own.place.owner), own.place.key
 
 
-def on_first_input(call: Call, count: int) -> Watcher:
-    """A watcher for some steps, each on the first step's input."""
-    xs = [x.detach().expand(count, *x.shape) for x in PlainLoop(call).next_inputs()]
-    free = call._replace(xs=xs, init=[leaf.detach() for leaf in call.init], needs_rows=False, reset=None)
-    return Watcher(PlainLoop(free._replace(timeline=Timeline(count, call.timeline.rows))))
-
-
 def _rehearse(call: Call, count: int) -> list[_Rehearsal]:
     """Take some steps, each on the first step's input, and undo them."""
     with torch.no_grad():
-        watcher, rehearsals = on_first_input(call, count), []
+        xs = [x.detach().expand(count, *x.shape) for x in PlainLoop(call).next_inputs()]
+        free = call._replace(xs=xs, init=[leaf.detach() for leaf in call.init], needs_rows=False, reset=None)
+        watcher = Watcher(PlainLoop(free._replace(timeline=Timeline(count, call.timeline.rows))))
+        rehearsals = []
         try:
             for _ in range(count):
                 watcher.loop.advance(watcher.record)

@@ -4,7 +4,6 @@ They show whether the call is unsteady: whether its state changes its shape or i
 or has its rows elsewhere than sizes suggest.
 """
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +43,6 @@ class _Watched(NamedTuple):
 
 class Watcher:
     known_names: frozenset[str] | None = None  # of what the step keeps, if an earlier call has shown them
-    may_recall = True  # whether what earlier calls have shown may spare it a recording
     _key: Hashable  # the opening of the call
 
     def __init__(self, loop: PlainLoop, may_rewrite: bool = False) -> None:
@@ -157,19 +155,11 @@ class Watcher:
                 found.append((Kept(holder, True), tensor))
         return found
 
-    def has_effects(self, number: int) -> bool:
-        """Whether anything outside the state has changed since a recorded step began."""
-        if not self._watched:
-            return False
-        recorder, snapshot, _ = self._watched[number]
-        change = snapshot.change(functools.partial(is_recomputed, recorder))
-        return change is not None or bool(self._edited_outside(number))
-
     def has_edited_outside(self) -> bool:
         return bool(self._watched and self._edited_outside())
 
-    def _edited_outside(self, number: int = -1) -> list[Tensor]:
-        trace = self._watched[number].recorder.trace
+    def _edited_outside(self) -> list[Tensor]:
+        trace = self.last_trace
         if not any(op.targets() for op in trace.ops):
             return []
         written = {*aliases.Memory(trace).written_at} - trace.fresh()
@@ -184,17 +174,16 @@ class Watcher:
                 _unsteady.clear()
             _unsteady[self._key] = names
 
-    def _recall(self) -> None:
-        """Raises `Unsteady` if an earlier call that opened like this one was."""
-        may_recall = self.may_recall and self._may_rewrite and not self.call.needs_rows
-        if may_recall and (names := _unsteady.get(self._key)) is not None:
+    def _recall(self, needs_names: bool) -> None:
+        """Raises `Unsteady` if an earlier call that opened like this one was.
+
+        One that kept nothing may only have filled a cache. This call would then take a route of its own,
+        which the next doesn't repeat; so a call under a checkpoint `needs_names`.
+        """
+        names = _unsteady.get(self._key) if self._may_rewrite and not self.call.needs_rows else None
+        if names is not None and (names or not needs_names):
             self.known_names = names
             raise Unsteady(self)
-
-
-def is_recomputed(recorder: Recorder, old: Any, new: Any) -> bool:
-    """A hook may set a weight anew at each step, as pruning does, if it never reads the old one."""
-    return isinstance(old, Tensor) and id(old) not in recorder.slots and id(new) in recorder.slots
 
 
 def _constants(recorder: Recorder, kept: Sequence[Any]) -> set[Slot]:

@@ -25,6 +25,8 @@ from cellfuse.stock.steps import STEPS, captured_step
 
 
 class StockLayers(Layers):
+    has_one_route = True
+
     def __init__(
         self,
         spec: StackSpec,
