@@ -28,8 +28,8 @@ test: .venv/installed-dev
 NEWEST ?= tests/compat tests/capture/test_*.py tests/capture/lowering/test_ops.py \
 	tests/capture/lowering/test_ops_nested.py tests/capture/lowering/test_ops_special.py \
 	tests/run/test_scan.py tests/run/test_training_tools.py tests/run/test_checkpointed_caches.py \
-	tests/nn/test_modules_interface.py \
-	tests/nn/test_recurrent.py tests/nn/test_stream.py tests/nn/test_stored_files.py tests/deploy/test_export.py \
+	tests/nn/test_modules_interface.py tests/nn/test_recurrent.py tests/nn/test_stream.py \
+	tests/nn/test_stored_files.py tests/deploy/test_export.py \
 	tests/native/test_native_targets.py tests/loops tests/gpu/test_gpu_compile.py tests/gpu/launch/test_gpu_runtime.py \
 	tests/gpu/launch/test_gpu_launcher.py tests/gpu/test_gpu_races.py tests/gpu/test_gpu_barrier.py
 
