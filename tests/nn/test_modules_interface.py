@@ -168,12 +168,12 @@ def test_skip_input_refuses_other_sizes(kind):
 
 
 @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell", "RNNCell"])
-@pytest.mark.parametrize(("rows", "is_fused"), [(2, False), (320, True), (1024, True)])
+@pytest.mark.parametrize(("rows", "is_fused"), [(2, False), (160, True), (1024, True)])
 def test_only_a_large_step_runs_as_a_kernel(monkeypatch, kind, rows, is_fused):
     monkeypatch.undo()  # the thresholds that users get
     cell = stock(kind, 128, 96)
     with cellfuse.track_memory() as usage:
-        check_module(cell, randn(rows, 128))
+        check_module(cell, randn(2 * rows if kind == "RNNCell" else rows, 128))  # it needs twice the work
     assert bool(usage.buffers) == is_fused
 
 

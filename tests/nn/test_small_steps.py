@@ -106,7 +106,7 @@ def test_a_cell_without_gates_needs_twice_the_work(kind, rows, has_kernel):
 def test_a_large_step_has_torchs_dtype_under_autocast(kind, dtype):
     ours, theirs = (getattr(library, kind)(64, 64) for library in (cellfuse, nn))
     theirs.load_state_dict(ours.state_dict())
-    x, h = torch.randn(2, 2000, 64)
+    x, h = torch.randn(2, 2000 if kind == "RNNCell" else 1000, 64)
     state = (h.to(dtype), (100 * h).to(dtype)) if kind == "LSTMCell" else h.to(dtype)
     spy = mock.patch.object(CpuBackend, "prepare", autospec=True, side_effect=CpuBackend.prepare)
     with torch.autocast("cpu", torch.bfloat16), spy as prepare:

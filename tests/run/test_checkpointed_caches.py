@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -21,7 +22,6 @@ CHECKPOINTS = {
         context_fn=partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]),
     ),
 }
-SEQUENCES = ["plain", "lengths", "reset"]
 
 
 class Passing(TorchDispatchMode):
@@ -30,16 +30,15 @@ class Passing(TorchDispatchMode):
 
 
 class Lazy(nn.Module):
-    def __init__(self, input_size=H, hidden_size=H, branches=False, dropout=0.0):
+    def __init__(self, input_size=H, hidden_size=H, branches=False):
         super().__init__()
         self.u, self.w = nn.Parameter(weight(input_size, H)), nn.Parameter(weight(hidden_size, H))
-        self.mask, self.branches, self.dropout = None, branches, dropout
+        self.mask, self.branches = None, branches
 
     def forward(self, x, h):
         if self.mask is None:
             self.mask = torch.linspace(0.5, 1, H, dtype=x.dtype)
         h = torch.tanh(x @ self.u + h @ self.w) * self.mask
-        h = nn.functional.dropout(h, self.dropout)
         return h / 2 if self.branches and h.abs().sum() < 1e9 else h
 
 
@@ -71,24 +70,26 @@ def check_after_the_first(wrap, run, reference, wrt):
     check(wrap, run, reference, wrt)
 
 
-def sequence_of(kind, steps):
-    options = {"lengths": {"lengths": [steps, 1, steps, 1]}, "reset": {"reset": torch.rand(steps, H) < 0.4}}
-    return options.get(kind, {})
-
-
-@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
-@pytest.mark.parametrize("steps", [1, 2, 5])
-@pytest.mark.parametrize("sequence", SEQUENCES)
-@pytest.mark.parametrize("branches", [False, True])
-def test_the_call_that_fills_it_is_right_or_refused(wrap, steps, sequence, branches):
+@pytest.fixture(params=product([1, 2, 5], ["plain", "lengths", "reset"], [False, True]), ids=str)
+def lazy_call(request):
+    """A cell, its scan, the same as a loop, and what gets gradients."""
+    steps, sequence, branches = request.param
     cell, xs, init = Lazy(branches=branches), randn(steps, H, H), randn(H, H)
-    options = sequence_of(sequence, steps)
-    check_after_the_first(
-        wrap,
-        lambda: cellfuse.scan(cell, xs, init, **options)[0],
+    sequences = {"lengths": {"lengths": [steps, 1, steps, 1]}, "reset": {"reset": torch.rand(steps, H) < 0.4}}
+    options = sequences.get(sequence, {})
+    falls_back = branches or (steps == 1 and options)  # no second step shows that the mask is a cache
+    return (
+        cell,
+        lambda: cellfuse.scan(cell, xs, init, strict=not falls_back, **options)[0],
         lambda: loop(cell, xs, init, **options)[0],
         (xs, init, cell),
     )
+
+
+@pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_the_call_that_fills_it_is_right_or_refused(wrap, lazy_call):
+    _, run, reference, wrt = lazy_call
+    check_after_the_first(wrap, run, reference, wrt)
 
 
 @pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
@@ -131,21 +132,17 @@ def test_a_step_may_store_its_latest_value():
 
 
 @pytest.mark.parametrize("wrap", CHECKPOINTS.values(), ids=CHECKPOINTS)
-@pytest.mark.parametrize("steps", [1, 2, 5])
-@pytest.mark.parametrize("sequence", SEQUENCES)
-@pytest.mark.parametrize("branches", [False, True])
-def test_a_cache_that_is_emptied_inside_the_checkpoint(wrap, steps, sequence, branches):
-    cell, xs, init = Lazy(branches=branches), randn(steps, H, H), randn(H, H)
-    options = sequence_of(sequence, steps)
+def test_a_cache_that_is_emptied_inside_the_checkpoint(wrap, lazy_call):
+    cell, run, reference, wrt = lazy_call
 
-    def run():
+    def emptied():
         cell.mask = None
-        return cellfuse.scan(cell, xs, init, **options)[0]
+        return run()
 
-    check(wrap, run, lambda: loop(cell, xs, init, **options)[0], (xs, init, cell))
+    check(wrap, emptied, reference, wrt)
 
 
-def test_a_first_step_that_differs_only_in_its_gradient_is_not_skipped():
+def test_a_first_step_that_differs_only_in_its_gradient():
     w, xs, init, flags = weight(H, H), randn(5, H, H), randn(H, H), {}
 
     def step(x, h):
@@ -163,7 +160,7 @@ def test_a_first_step_that_differs_only_in_its_gradient_is_not_skipped():
 
 def test_a_mismatch_is_noticed_though_the_results_are_detached():
     cell, xs, init, w = Lazy(), randn(1, H, H), randn(H, H), weight(H, H)
-    y = CHECKPOINTS["whole"](lambda: (cellfuse.scan(cell, xs, init)[1].detach() @ w).sin())
+    y = CHECKPOINTS["whole"](lambda: (cellfuse.scan(cell, xs, init, strict=True)[1].detach() @ w).sin())
     with pytest.raises(RuntimeError, match="checkpoint"):
         y.sum().backward()
 
@@ -176,7 +173,7 @@ def test_a_selective_checkpoint_around_another_mode():
 
     def run():
         with Passing():
-            return cellfuse.scan(step, xs, init)[0][-1] @ w
+            return cellfuse.scan(step, xs, init, strict=True)[0][-1] @ w
 
     check(CHECKPOINTS["selective"], run, lambda: loop(step, xs, init)[0][-1] @ w, (xs, init, w))
 
@@ -197,7 +194,7 @@ def test_any_cell_of_a_recurrent_may_have_the_cache_to_fill(empty):
     check_after_the_first(CHECKPOINTS["whole"], lambda: model(x)[0], reference, (x, model))
 
 
-def test_kept_state_is_no_cache():
+def test_kept_state_that_is_reset_inside_the_checkpoint():
     w, xs, init, kept = weight(H, H), randn(5, H, H), randn(H, H), {}
 
     def step(x, h):
